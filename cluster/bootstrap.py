@@ -1,0 +1,74 @@
+"""The shell of every actor. It is pickled whole, and uses the standard library alone, since it runs on
+nodes that may not have this package: it brings the caller's copy along."""
+
+import hashlib
+import importlib
+import importlib.util
+import io
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from passport.model.scratch import scratch_path
+
+
+def package_files(root: Path) -> dict[str, bytes]:
+    paths = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+    wanted = (
+        path for path in paths if path.suffix not in (".pyc", ".nbi", ".nbc") and ".pyc." not in path.name
+    )
+    return {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in sorted(wanted)}
+
+
+def digest_of(files: dict[str, bytes]) -> str:
+    return hashlib.sha256(
+        repr([(name, hashlib.sha256(data).digest()) for name, data in files.items()]).encode()
+    ).hexdigest()[:16]
+
+
+def _provide(digest: str, archive: bytes) -> None:
+    spec = importlib.util.find_spec("passport")
+    if spec and spec.origin and digest_of(package_files(Path(spec.origin).parent)) == digest:
+        return
+    # Named by content, so that it is unpacked once and numba's cache for it stays valid.
+    home = scratch_path() / f"code-{digest}"
+    if home.is_dir() and digest_of(package_files(home / "passport")) != digest:
+        shutil.rmtree(home, ignore_errors=True)  # thinned out by a cleaner of temporary files
+    if not home.is_dir():
+        with tempfile.TemporaryDirectory(dir=home.parent) as draft:
+            zipfile.ZipFile(io.BytesIO(archive)).extractall(Path(draft, "code"))
+            try:
+                Path(draft, "code").rename(home)
+            except OSError:
+                if not home.is_dir():  # or another actor was quicker
+                    raise
+    sys.path.insert(0, str(home))
+    importlib.invalidate_caches()
+
+
+class Shell:
+    def __init__(
+        self, digest: str, archive: bytes, target: str, arguments: bytes, environment: dict[str, str]
+    ) -> None:
+        os.environ.update(environment)
+        self._failure = None
+        try:
+            _provide(digest, archive)
+            module, _, name = target.partition(":")
+            self._inner = getattr(importlib.import_module(module), name)(*pickle.loads(arguments))
+        except ModuleNotFoundError as error:
+            self._failure = (
+                f"Python package {str(error.name).partition('.')[0]!r} is not installed on this node"
+            )
+        except Exception as error:
+            self._failure = str(error)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+        return getattr(self._inner, method)(*arguments)

@@ -1,0 +1,97 @@
+"""Joining a cluster, or starting a private one."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+# Under `uv run` Ray would upload the working directory. It reads this when it is imported.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+import ray
+from ray._private.services import find_bootstrap_address
+
+from passport.kernels.host import usable_cores
+from passport.model.errors import ClusterError, UsageError, one_line
+
+_KNOCK_S = 3
+_connecting = threading.Lock()
+
+
+def connect(address: str | None = None, *, quiet: bool = False) -> None:
+    """Use the program's connection; else `address` or RAY_ADDRESS; else this machine's Ray; else start one.
+
+    The connection then stays until the program ends, since results live in it.
+    """
+    with _connecting:
+        if ray.is_initialized():
+            return
+        address = address or os.environ.get("RAY_ADDRESS") or None
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": not quiet}
+        if address in (None, "auto"):
+            # A killed cluster leaves its address behind.
+            local = find_bootstrap_address(None)
+            address = local if local and _knock(local) is None else address
+        if address in (None, "local"):
+            _start_embedded(options)
+            return
+        if address != "auto" and (silence := _knock(address)):
+            raise ClusterError(f"cannot reach a Ray cluster at {address}: {silence}")
+        try:
+            ray.init(address=address, **options)
+        except Exception as error:
+            raise ClusterError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from error
+
+
+def is_client() -> bool:
+    """Whether this program reaches the cluster over `ray://`, and so has no node of its own."""
+    return ray.util.client.ray.is_connected()
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def _knock(address: str) -> str | None:
+    """What is wrong at an address. Ray itself would keep trying for minutes."""
+    url = urlsplit(address if "://" in address else f"gcs://{address}")
+    if url.scheme not in ("gcs", "ray"):
+        raise UsageError(f"{address} is not a cluster's address: give HOST:6379, or ray://HOST:10001")
+    try:
+        port = url.port or (10001 if url.scheme == "ray" else None)
+    except ValueError:
+        port = None
+    if not url.hostname or not port:
+        raise UsageError(f"{address!r} is not an address: give HOST:6379, or ray://HOST:10001")
+    try:
+        with socket.create_connection((url.hostname, port), _KNOCK_S) as connection:
+            # Both kinds of port speak gRPC, whose servers answer HTTP/2's greeting with a SETTINGS frame.
+            connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            if connection.recv(4)[3:] != b"\x04" and not os.environ.get("RAY_USE_TLS"):
+                return "something else listens there"
+    except OSError as error:
+        return error.strerror or "no answer"
+    return None
+
+
+def _start_embedded(options: dict[str, Any]) -> None:
+    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    if not os.access(Path.home(), os.W_OK) and "RAY_AUTH_TOKEN" not in os.environ:
+        environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would save a new one in the home
+    try:
+        with (
+            mock.patch.dict(os.environ, environment),
+            # Binds everything to loopback. Ray has already read the variable above in this process.
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            # Even with no dashboard and no usage statistics, this process asks cloud metadata addresses
+            # where it runs. Should Ray rename it, the patch fails, and nothing starts.
+            mock.patch("ray._private.node.Node.start_api_server"),
+        ):
+            ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **options)
+    except Exception as error:
+        raise ClusterError(f"cannot start Ray on this machine: {one_line(error)}") from error

@@ -1,0 +1,50 @@
+"""The actor that measures one device. It is a process of its own, so a crash or a hang costs that device alone."""
+
+from collections.abc import Collection, Generator
+
+import ray
+
+from passport.kernels import catalogue, gpus
+from passport.kernels.probe import Prober, Progress
+from passport.model.panel import Panel
+from passport.model.records import Device, DeviceReport, Status
+
+
+def unmeasured(
+    device: Device, panel: Panel, status: Status, reason: str, *, present: bool = True
+) -> DeviceReport:
+    """The report of a device that gave no numbers: every cell says why."""
+    cells = catalogue.plan(panel, device).abandoned(status, reason)
+    return DeviceReport(device=device, status=status, reason=reason, present=present, measurements=cells)
+
+
+class DeviceProber:
+    _steps: Generator[Progress, None, DeviceReport]
+
+    def __init__(self, device_kind: str) -> None:
+        catalogue.backends(device_kind)  # slow imports, while other devices have their turn
+
+    def gpu_token(self) -> str:
+        """Ray has no way to ask for one particular GPU, so each actor says which it got."""
+        return str(ray.get_gpu_ids()[0])
+
+    def begin(
+        self, device: Device, panel: Panel, limit_s: float, host_cores: int, excused: Collection[int]
+    ) -> None:
+        self._steps = self._measure(device, panel, limit_s, host_cores, excused)
+
+    def advance(self) -> Progress | DeviceReport:
+        try:
+            return next(self._steps)
+        except StopIteration as end:
+            return end.value
+
+    def _measure(
+        self, device: Device, panel: Panel, limit_s: float, host_cores: int, excused: Collection[int]
+    ) -> Generator[Progress, None, DeviceReport]:
+        is_gpu = device.device_kind == "gpu"
+        if is_gpu and (user := gpus.outside_use(device.device_id, excused)):
+            report = unmeasured(device, panel, "busy", user)
+        else:
+            report = yield from Prober(device, panel, limit_s, host_cores).steps()
+        return report.model_copy(update={"health": gpus.health(device.device_id)}) if is_gpu else report

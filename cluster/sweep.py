@@ -1,0 +1,198 @@
+"""A sweep, from the caller's side: all nodes at once, under one deadline."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+
+from passport.cluster.agent import Agent, Order
+from passport.cluster.connect import connect, live_nodes
+from passport.cluster.describe import offers_devices
+from passport.cluster.head import StorePath, head
+from passport.cluster.prober import unmeasured
+from passport.cluster.remote import ActorLostError, NoAnswerError, Remote, fetch, on_node
+from passport.model.errors import ClusterError, PassportError, StoreError, unknown
+from passport.model.nodes import SUFFIX_MARK, Node, name_apart
+from passport.model.panel import Panel, choose_panel
+from passport.model.records import Passport, Status, SweepResult, Trouble
+
+OnProgress = Callable[[str, float, str], None]  # node, share done, what it is doing
+
+_DESCRIBE_S = 45
+_POLL_S = 0.5
+_REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
+
+
+def sweep(
+    panel: str | os.PathLike[str] | Panel = "standard",
+    *,
+    nodes: Iterable[str] | str = (),
+    classes: Iterable[str] | str = (),
+    store: StorePath = None,
+    address: str | None = None,
+    deadline_s: float | None = None,
+    progress: OnProgress | None = None,
+) -> SweepResult:
+    """Measure the cluster's devices and store their passports.
+
+    A node that cannot be measured raises nothing: it is listed in the result's `troubles`.
+    """
+    chosen = choose_panel(panel, _listed(classes), deadline_s)
+    connect(address)
+    with head(store) as registry:
+        return run_sweep(registry, chosen, _listed(nodes), progress=progress)
+
+
+def run_sweep(
+    registry: Remote, panel: Panel, names: list[str], *, progress: OnProgress | None = None
+) -> SweepResult:
+    with ExitStack() as stack:
+        return _Sweep(registry, panel, progress, stack).run(names)
+
+
+def _listed(names: Iterable[str] | str) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class _Sweep:
+    def __init__(self, registry: Remote, panel: Panel, progress: OnProgress | None, stack: ExitStack) -> None:
+        self._registry = registry
+        self._panel = panel
+        self._progress = progress
+        self._end = time.monotonic() + panel.deadline_s
+        self._ray_nodes = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
+        self._agents = {id_: Remote(Agent, where=id_, max_concurrency=2) for id_ in self._ray_nodes}
+        for agent in self._agents.values():
+            stack.callback(agent.kill)
+        self._passports: list[Passport] = []
+        self._troubles: list[Trouble] = []
+
+    def run(self, names: list[str]) -> SweepResult:
+        nodes, silent = self._describe()
+        if names:
+            nodes = self._select(nodes, names)
+        host, path = self._registry.ask("location")
+        self._sweep_id = self._registry.ask("open", self._panel.name, not names).sweep_id
+        finished = False
+        try:
+            if not nodes:
+                self._troubles.append(
+                    Trouble(node=host, status="not_probed", reason="no node offers a CPU or GPU")
+                )
+            self._probe([node for node in nodes if node.ray_node_id not in silent])
+            for node in nodes:
+                if node.ray_node_id in silent:
+                    self._give_up(node, silent[node.ray_node_id])
+            finished = True
+        finally:
+            closed = self._registry.ask("close", self._sweep_id, tuple(self._troubles), finished)
+        return SweepResult(**dict(closed), store_host=host, store_path=path, passports=tuple(self._passports))
+
+    def _describe(self) -> tuple[list[Node], dict[str, PassportError]]:
+        """All nodes, and why some of them did not answer."""
+        asked = {id_: agent.send("describe", self._ray_nodes[id_]) for id_, agent in self._agents.items()}
+        give_up = time.monotonic() + min(_DESCRIBE_S, self._panel.deadline_s / 2)
+        nodes, strangers, silent = [], [], {}
+        for id_, answer in asked.items():
+            try:
+                nodes.append(fetch(answer, give_up - time.monotonic()))
+            except PassportError as error:
+                silent[id_] = error
+                ray_node = self._ray_nodes[id_]
+                name = f"{ray_node['NodeManagerHostname']} ({ray_node['NodeManagerAddress']}, Ray node {id_[:8]})"
+                strangers.append(
+                    self._registry.ask("known_node", id_) or Node(name=name, ray_node_id=id_, devices=())
+                )
+        return [*name_apart(nodes, strangers), *strangers], silent
+
+    def _select(self, nodes: list[Node], names: list[str]) -> list[Node]:
+        def aliases(node: Node) -> set[str]:
+            address = self._ray_nodes[node.ray_node_id]["NodeManagerAddress"]
+            return {node.name, node.name.partition(SUFFIX_MARK)[0], node.ray_node_id, address}
+
+        for name in names:
+            if not any(name in aliases(node) for node in nodes):
+                raise unknown("node", name, (node.name for node in nodes))
+        return [node for node in nodes if aliases(node).intersection(names)]
+
+    def _probe(self, nodes: list[Node]) -> None:
+        left_s = self._end - time.monotonic()
+        limit_s, caller = max(left_s - _REPORTING_S, left_s / 2), (socket.gethostname(), os.getpid())
+        running = {}
+        for node in nodes:
+            self._troubles += [
+                Trouble(node=node.name, status="failed", reason=fault) for fault in node.faults
+            ]
+            ids = tuple(device.device_id for device in node.devices)
+            order = Order(self._sweep_id, node, ids, self._panel, limit_s, caller)
+            running[self._agents[node.ray_node_id].send("sweep", order, self._registry)] = node
+        polls: dict[str, Any] = {}
+        while running:
+            done, _ = ray.wait(list(running), num_returns=1, timeout=_POLL_S)
+            late = time.monotonic() > self._end
+            for answer in (
+                list(running) if late else ray.wait(list(running), num_returns=len(running), timeout=0)[0]
+            ):
+                node = running.pop(answer)
+                try:
+                    self._accept(fetch(answer, 0))
+                except StoreError:
+                    raise
+                except PassportError as error:
+                    self._give_up(node, error)
+            if self._progress and not done:
+                self._poll(running.values(), polls, self._progress)
+
+    def _poll(self, nodes: Iterable[Node], polls: dict[str, Any], report: OnProgress) -> None:
+        """Never waits, and keeps one question open for each node: a frozen one must not hold up the rest."""
+        for node in nodes:
+            try:
+                if node.name in polls:
+                    report(node.name, *fetch(polls[node.name], 0))
+            except ClusterError:
+                continue
+            polls[node.name] = self._agents[node.ray_node_id].send("progress")
+
+    def _accept(self, passport: Passport) -> None:
+        self._passports.append(passport)
+        troubles = [
+            Trouble(node=passport.node, device_id=r.device.device_id, status=r.status, reason=r.reason or "")
+            for r in passport.reports
+            if r.status != "ok"
+        ]
+        self._troubles += troubles
+        if self._progress:
+            self._progress(passport.node, 1, troubles[0].status if troubles else "done")
+
+    def _give_up(self, node: Node, error: PassportError) -> None:
+        """Write the passport that a node could not."""
+        self._agents[node.ray_node_id].kill()
+        status: Status = "timeout" if isinstance(error, NoAnswerError) else "failed"
+        reason, present = str(error), True
+        if isinstance(error, NoAnswerError):
+            reason = "the node gave no answer before the deadline"
+        elif isinstance(error, ActorLostError):
+            present = _responds(node.ray_node_id)
+            reason = "the sweep's process on the node died" if present else "the node died"
+        if not node.devices:
+            self._troubles.append(Trouble(node=node.name, status=status, reason=reason))
+            return
+        reports = (
+            unmeasured(device, self._panel, status, reason, present=present) for device in node.devices
+        )
+        passport = node.passport(self._sweep_id, reports)
+        self._registry.ask("push", passport)
+        self._accept(passport)
+
+
+def _responds(node_id: str) -> bool:
+    """Ray takes 15 s to mark a node dead."""
+    echo = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=on_node(node_id))(lambda: True)
+    try:
+        return fetch(echo.remote(), 3)
+    except ClusterError:
+        return False

@@ -1,0 +1,1 @@
+"""CPU kernels: numba, BLAS and SciPy."""

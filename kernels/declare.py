@@ -1,0 +1,76 @@
+"""Declaring a kernel: one decorator on the function that binds it."""
+
+import hashlib
+import inspect
+import marshal
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+from passport.kernels.backend import Call, Kernel, Run
+from passport.model.kernel import KernelSpec
+
+Bind = TypeVar("Bind", bound=Callable[[Call], Run])
+
+DECLARED: dict[str, dict[tuple[str, str], Kernel]] = defaultdict(dict)  # backend -> (op, name) -> kernel
+
+
+def kernel(
+    op: str, name: str, *, backend: str = "cpu", parameters: object = None, **facts: Any
+) -> Callable[[Bind], Bind]:
+    """Add a kernel to a built-in backend, `cpu` or `cuda`. `facts` are the fields of KernelSpec.
+
+    The revision covers the function, the functions and constants of its package that it uses, and
+    `parameters`: give there whatever else decides its speed.
+    """
+
+    def declare(bind: Bind) -> Bind:
+        text = "\n".join([repr(parameters), *_sources(bind, set())])
+        spec = KernelSpec(
+            name=name,
+            op=op,
+            backend=backend,
+            device_kind="gpu" if backend == "cuda" else "cpu",
+            revision=hashlib.sha256(text.encode()).hexdigest()[:12],
+            **facts,
+        )
+        DECLARED[backend][op, name] = Kernel(spec, bind)
+        return bind
+
+    return declare
+
+
+def _sources(function: Any, seen: set[Any]) -> Iterator[str]:
+    seen.add(function)
+    yield _source(function)
+    package = function.__module__.partition(".")[0]
+    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    for name in (*_names(function.__code__), *function.__code__.co_freevars):
+        used = scope.get(name)
+        # numba keeps the Python function behind what it compiles.
+        used = getattr(used, "py_func", None) or getattr(used, "__wrapped__", used)
+        if isinstance(used, int | float | str):
+            yield f"{name}={used!r}"
+        elif isinstance(used, FunctionType) and used not in seen and used.__module__.startswith(package):
+            yield from _sources(used, seen)
+
+
+_TEXTS: dict[CodeType, str] = {}
+
+
+def _source(function: FunctionType) -> str:
+    code = function.__code__
+    if code not in _TEXTS:
+        try:
+            _TEXTS[code] = inspect.getsource(code)
+        except OSError:  # typed at a prompt
+            _TEXTS[code] = marshal.dumps((code.co_code, code.co_consts), 2).hex()
+    return _TEXTS[code]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

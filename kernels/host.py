@@ -1,0 +1,158 @@
+"""Discovering this machine's name, CPU and memory, as far as this process may use them."""
+
+import hashlib
+import math
+import os
+import platform
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from passport.model.records import Device
+
+ROOT = Path("/")
+_ISA = re.compile(r"s?sse[\d_]*|avx.*|fma|f16c|bmi\d|amx.*|neon|asimd.*|sve.*|sme2?|fphp|bf16|i8mm")
+_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}
+_UNLIMITED = 2**60
+
+
+def node_name() -> str:
+    return os.environ.get("PASSPORT_NODE_NAME", "").strip() or socket.gethostname()
+
+
+def cpu_id(node: str, model: str) -> str:
+    return f"{node}/cpu-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+
+
+def describe_cpu(node: str, ray_cpus: float | None = None, root: Path = ROOT) -> Device:
+    """`root` is where /proc and /sys are."""
+    facts = _darwin() if sys.platform == "darwin" and root == ROOT else _linux(root)
+    cores = usable_cores(root)
+    machine = platform.machine().lower()
+    return Device.model_validate(
+        {
+            "device_id": cpu_id(node, str(facts["device_model"])),
+            "device_kind": "cpu",
+            "arch": _ARCH.get(machine, machine),
+            "cores": min(cores, max(int(ray_cpus), 1)) if ray_cpus else cores,
+            "logical_cores": os.cpu_count(),
+            "cpu_quota": cpu_quota(root),
+            "memory_bytes": min([psutil.virtual_memory().total, *(limit for limit, _ in _memory(root))]),
+        }
+        | facts
+    )
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """A quota is rounded down: more threads than it covers would only be throttled."""
+    allowed = len(_affinity())
+    return max(1, min(allowed, math.floor(cpu_quota(root) or allowed)))
+
+
+def cpu_quota(root: Path = ROOT) -> float | None:
+    """The tightest limit on the way up the cgroup tree, in cores."""
+    quotas = []
+    for folder in _cgroups(root, "cpu"):
+        pair = _read(folder / "cpu.max").split()
+        quota, period = pair or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
+        if quota.isdigit() and period.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def free_memory_bytes(root: Path = ROOT) -> int:
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory(root))]))
+
+
+def _affinity() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", "replace").strip()
+    except OSError:
+        return ""
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 1 or 2. A container sees only the topmost."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for level in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / level
+
+
+def _memory(root: Path) -> Iterator[tuple[int, int]]:
+    """Each cgroup's limit, and what it holds that cannot be evicted."""
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit() and int(limit) < _UNLIMITED:
+            held = re.findall(r"^(?:anon|shmem|total_rss) (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+            yield int(limit), sum(map(int, held))
+
+
+def _cpu_list(text: str) -> set[int]:
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
+    return {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
+
+
+def _linux(root: Path) -> dict[str, object]:
+    info: dict[str, list[str]] = {}
+    for line in _read(root / "proc/cpuinfo").splitlines():
+        key, _, value = line.partition(":")
+        info.setdefault(key.strip().lower(), []).append(" ".join(value.split()))
+    if "model name" in info:
+        model = info["model name"][0]
+        # Hypervisors hide the model's number, and unlike generations would pass for peers.
+        if not re.search(r"\d{3}", model) and "cpu family" in info:
+            model += f" (family {info['cpu family'][0]} model {info['model'][0]})"
+    else:  # Arm gives only numbers, one pair for each kind of core
+        parts = sorted(set(zip(info.get("cpu implementer", []), info.get("cpu part", []), strict=False)))
+        model = " + ".join(f"Arm {maker}:{part}" for maker, part in parts) or platform.machine()
+    flags = (info.get("flags") or info.get("features") or [""])[0].split()
+    system, allowed = root / "sys/devices/system", _affinity()
+    caches = sorted(
+        (_read(index / "level"), int(_read(index / "size").rstrip("K") or 0) * 1024)
+        for index in system.glob(f"cpu/cpu{min(allowed)}/cache/index*")
+        if _read(index / "type") != "Instruction"
+    )
+    capacities = [int(_read(system / f"cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in allowed]
+    atoms = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus")) & allowed
+    numa = [node for node in system.glob("node/node[0-9]*") if _cpu_list(_read(node / "cpulist")) & allowed]
+    return {
+        "device_model": model,
+        "isa": sorted(filter(_ISA.fullmatch, flags)),
+        "cache_bytes": [size for _, size in caches],
+        "efficiency_cores": len(atoms) or sum(capacity < 0.75 * max(capacities) for capacity in capacities),
+        "numa_nodes": len(numa) or None,
+    }
+
+
+def _darwin() -> dict[str, object]:
+    listing = subprocess.run(
+        ["/usr/sbin/sysctl", "hw", "machdep.cpu"], capture_output=True, text=True, check=False
+    )
+    return parse_sysctl(listing.stdout)
+
+
+def parse_sysctl(listing: str) -> dict[str, object]:
+    values = dict(line.split(": ", 1) for line in listing.splitlines() if ": " in line)
+    features = {
+        key.rpartition(".")[2].lower() for key, on in values.items() if "optional" in key and on == "1"
+    }
+    names = {{"neon": "asimd", "avx2_0": "avx2", "avx1_0": "avx"}.get(name, name) for name in features}
+    caches = (int(values.get(f"hw.{level}cachesize", 0)) for level in ("l1d", "l2", "l3"))
+    return {
+        "device_model": values.get("machdep.cpu.brand_string", platform.machine()),
+        "isa": sorted(filter(_ISA.fullmatch, names)),
+        "cache_bytes": [size for size in caches if size],
+        "efficiency_cores": int(values.get("hw.perflevel1.logicalcpu", 0)),
+    }

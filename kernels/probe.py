@@ -1,0 +1,212 @@
+"""Measuring one device: check every cell's answer, then time them all."""
+
+import time
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from passport.kernels import catalogue, timing
+from passport.kernels.backend import Call, Run, Session
+from passport.kernels.buffers import DeviceBuffers, HostBuffers, data_bytes
+from passport.kernels.catalogue import Planned, describe_failure
+from passport.kernels.host import free_memory_bytes
+from passport.kernels.verify import Reference
+from passport.model.classes import CLASSES, Problem
+from passport.model.panel import Panel
+from passport.model.records import Bandwidths, Cell, Device, DeviceReport, Measurement, Status
+
+Progress = tuple[float, str]  # the share done, and what comes next
+
+_COPY_BYTES = 2**28  # the size of the streaming references, and well past any cache
+# A problem's data, its float64 reference and a library's temporaries, against the data alone.
+_HOST_FOOTPRINT, _DEVICE_FOOTPRINT = 2.5, 2.0
+_TROUBLES: tuple[Status, ...] = ("wrong", "failed", "timeout")
+
+
+@dataclass
+class _Checked:
+    cell: Cell
+    error: float
+    series: timing.Series
+    round_trip_s: float | None  # None where the data need not move
+
+
+def label(cell: Cell) -> str:
+    return f"{cell.problem} ({cell.backend} {cell.kernel})"
+
+
+class Prober:
+    """`steps` does the work. It pauses before each run of a kernel, so that a caller can watch it."""
+
+    def __init__(self, device: Device, panel: Panel, time_limit_s: float, host_cores: int = 1) -> None:
+        """`host_cores` may compute the references for a GPU."""
+        self._device = device
+        self._panel = panel
+        self._stop_at = time.monotonic() + time_limit_s
+        self._cores = device.cores or host_cores
+        self._buffers: dict[str, DeviceBuffers] = {}  # by backend
+        self._results: dict[Cell, Measurement] = {}
+        self._checked: list[_Checked] = []
+
+    def steps(self) -> Generator[Progress, None, DeviceReport]:
+        yield 0, "loading backends"
+        plan = catalogue.plan(self._panel, self._device)
+        todo = [item for item in plan.todo if self._admit(item)]
+        bandwidths = Bandwidths()
+        if todo:
+            yield 0, "making inputs"
+            first = next(iter(self._buffers.values())).session
+            room = min(free_memory_bytes(), first.free_bytes()) // 8
+            with ThreadPoolExecutor(self._cores) as helpers:
+                problems = (item.cell.problem for item in todo)
+                self._host = HostBuffers(problems, min(_COPY_BYTES, room // 4096 * 4096), helpers)
+                yield from self._check_all(todo, helpers)
+            yield from self._time_all()
+            yield 1, "timing copies"
+            bandwidths = self._bandwidths(first)
+        late = partial(Measurement, status="timeout", reason="the sweep's deadline came first")
+        measurements = (*(self._results.get(item.cell) or late(item.cell) for item in plan.todo), *plan.gaps)
+        status, reason = _verdict(measurements)
+        return DeviceReport(
+            device=self._device,
+            status=status,
+            reason=reason,
+            versions={k: v for b in self._buffers.values() for k, v in b.session.versions.items()},
+            bandwidths=bandwidths,
+            measurements=measurements,
+        )
+
+    def run(self) -> DeviceReport:
+        steps = self.steps()
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                return end.value
+
+    def _bandwidths(self, session: Session) -> Bandwidths:
+        try:
+            return session.bandwidths(self._host.copy_source, self._host.copy_target)
+        except Exception:  # a device that broke under a kernel has that on record already
+            return Bandwidths()
+
+    def _admit(self, item: Planned) -> bool:
+        cell = item.cell
+        try:
+            if cell.backend not in self._buffers:
+                self._buffers[cell.backend] = DeviceBuffers(item.backend.open(self._device))
+            free_on_device = self._buffers[cell.backend].session.free_bytes()
+        except Exception as error:
+            status: Status = "not_probed" if isinstance(error, ImportError) else "failed"
+            self._results[cell] = Measurement(cell, status, describe_failure(error))
+            return False
+        for where, factor, free in (
+            ("device", _DEVICE_FOOTPRINT, free_on_device),
+            ("host", _HOST_FOOTPRINT, free_memory_bytes()),
+        ):
+            if (needed := factor * data_bytes(cell.problem)) > free:
+                reason = f"needs {needed / 2**20:.0f} MiB of {where} memory; {free / 2**20:.0f} MiB are free"
+                self._results[cell] = Measurement(cell, "not_probed", reason)
+                return False
+        return True
+
+    def _check_all(self, todo: list[Planned], helpers: ThreadPoolExecutor) -> Iterator[Progress]:
+        done = 0
+        for problem, group in groupby(todo, lambda item: item.cell.problem):
+            reference = None
+            for item in group:
+                if time.monotonic() > self._stop_at:
+                    return
+                yield 0.5 * done / len(todo), label(item.cell)
+                done += 1
+                try:
+                    reference = reference or self._reference(problem, helpers)
+                    self._check(item, reference)
+                except Exception as error:
+                    self._results[item.cell] = Measurement(item.cell, "failed", describe_failure(error))
+
+    def _reference(self, problem: Problem, helpers: ThreadPoolExecutor) -> Reference:
+        if not problem.volume:
+            return Reference(problem, self._host.inputs(problem), helpers)
+        with threadpool_limits(self._cores, "blas"):
+            return Reference(problem, self._host.inputs(problem), helpers)
+
+    def _check(self, item: Planned, reference: Reference) -> None:
+        """The first run of a cell: it compiles, warms up and is judged, and its time is not kept."""
+        cell, buffers = item.cell, self._buffers[item.cell.backend]
+        session = buffers.session
+        host_out = self._host.output(cell.problem)
+        inputs = [buffers.twin(array) for array in self._host.inputs(cell.problem)]
+        call = Call(cell.problem, inputs, buffers.twin(host_out), cell.threads)
+        session.use_threads(cell.threads)
+        run = item.kernel.bind(call)
+        call.out[...] = np.nan  # or a kernel that wrote nothing would pass on its sibling's answer
+        error, bound = reference.judge(self._fetch(session, call, run))
+        if not error <= bound:
+            reason = f"error {error:.3g} exceeds the bound of {bound:.3g}"
+            self._results[cell] = Measurement(cell, "wrong", reason, max_rel_error=error)
+            return
+
+        def timer(repeats: int) -> float:
+            session.use_threads(cell.threads)
+            return session.time(run, repeats)
+
+        def round_trip() -> None:
+            for array, twin in zip(self._host.inputs(cell.problem), inputs, strict=True):
+                session.put(array, twin)
+            self._fetch(session, call, run)
+
+        round_trip_s = None
+        if not session.shares_host_memory:
+            round_trip_s = sorted(timing.wall_time(round_trip, 1) for _ in range(3))[1]
+        self._checked.append(_Checked(cell, error, timing.Series(label(cell), timer), round_trip_s))
+
+    def _fetch(self, session: Session, call: Call, run: Run) -> np.ndarray:
+        own = run()
+        if own is None or own is call.out:
+            return session.get(call.out, self._host.output(call.problem))
+        return np.asarray(session.get(own))
+
+    def _time_all(self) -> Iterator[Progress]:
+        for done, series in timing.sample([entry.series for entry in self._checked], self._panel.budget_s):
+            if time.monotonic() > self._stop_at:
+                break
+            yield 0.5 + done / 2, series.label
+        for entry in self._checked:
+            if entry.series.error:
+                reason = describe_failure(entry.series.error)
+                self._results[entry.cell] = Measurement(entry.cell, "failed", reason)
+            elif len(entry.series.samples) >= timing.MIN_ROUNDS:
+                self._results[entry.cell] = _measured(entry)
+
+
+def _measured(entry: _Checked) -> Measurement:
+    problem, latency_s = entry.cell.problem, entry.series.median_s
+    kernel_class = CLASSES[problem.kernel_class]
+    return Measurement(
+        entry.cell,
+        "ok",
+        latency_s=latency_s,
+        round_trip_s=entry.round_trip_s or latency_s,
+        spread_s=entry.series.spread_s,
+        samples=len(entry.series.samples),
+        throughput=kernel_class.work(problem) / latency_s,
+        throughput_unit=kernel_class.throughput_unit,
+        max_rel_error=entry.error,
+    )
+
+
+def _verdict(measurements: tuple[Measurement, ...]) -> tuple[Status, str | None]:
+    """A device's status is that of its worst cell. A gap counts only if nothing was measured."""
+    for status in _TROUBLES:
+        if bad := [m for m in measurements if m.status == status]:
+            where = "" if bad[0].cell.kernel == catalogue.NO_KERNEL else f"{label(bad[0].cell)}: "
+            return status, f"{where}{bad[0].reason} ({len(bad)} of {len(measurements)} cells)"
+    if measurements and not any(m.status == "ok" for m in measurements):
+        return "not_probed", measurements[0].reason
+    return "ok", None

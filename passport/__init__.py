@@ -1,0 +1,37 @@
+"""Passport: measure every device of a Ray cluster, keep the record, and place work by it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from passport.cluster.fleet import Fleet as Fleet
+    from passport.cluster.options import ray_options as ray_options
+    from passport.cluster.sweep import sweep as sweep
+    from passport.cluster.task import task as task
+    from passport.model.errors import PassportError as PassportError
+    from passport.store import Store as Store
+
+# Loaded on first use: Ray, numba and CuPy each take longer to import than a query takes to run.
+_HOMES = {
+    "Fleet": "cluster.fleet",
+    "PassportError": "model.errors",
+    "Store": "store",
+    "ray_options": "cluster.options",
+    "sweep": "cluster.sweep",
+    "task": "cluster.task",
+}
+_SUBPACKAGES = ("cost", "kernels", "model", "placement")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"passport.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'passport' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"passport.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_SUBPACKAGES]

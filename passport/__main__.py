@@ -1,0 +1,3 @@
+from passport.cli.main import main
+
+main()

@@ -1,0 +1,33 @@
+"""The `passport` command. Each command imports what it needs when it runs, to keep start-up short."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from passport.cli import measure, query
+from passport.model.errors import PassportError, UsageError
+
+app = typer.Typer(
+    help="Measure the CPUs and GPUs of a Ray cluster, and ask which is fastest at what.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (measure.sweep, query.fastest, query.show, query.sql):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        try:
+            app(arguments, prog_name="passport")
+        finally:
+            sys.stdout.flush()
+    except PassportError as error:
+        print(f"passport: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,97 @@
+"""Options that several commands share, and the store that they name."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+FOUND_TROUBLE = 3
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+StoreOption = Annotated[
+    str | None,
+    typer.Option(
+        "--store", metavar="PATH", help="The store. Default: PASSPORT_STORE, else your data folder."
+    ),
+]
+AddressOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address", metavar="HOST:PORT", help="The cluster. Default: RAY_ADDRESS, else this machine's Ray."
+    ),
+]
+AskOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address", metavar="HOST:PORT", help="Ask this cluster's head, instead of opening the store here."
+    ),
+]
+FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print rows.")]
+DtypeOption = Annotated[
+    str, typer.Option("--dtype", metavar="T", help="float32, float64, float16, bfloat16 or tf32.")
+]
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+@contextmanager
+def cluster_head(store: str | None, address: str | None) -> Iterator[Any]:
+    """The registry actor. Meanwhile all that Ray prints goes to stderr, since stdout is for rows."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            from passport.cluster.connect import connect
+            from passport.cluster.head import head
+
+            connect(address, quiet=True)
+            with head(store) as actor:
+                yield actor
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+class _HeadStore:
+    """The head's Store, from afar."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self.path = ":".join(actor.ask("location"))
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*arguments: Sequence[Any]) -> Any:
+            return self._actor.ask("read", method, arguments)
+
+        return call
+
+
+@contextmanager
+def reading(store: str | None, address: str | None) -> Iterator[Any]:
+    """The Store to read: opened directly and without Ray, unless an address is given."""
+    if address:
+        with cluster_head(store, address) as actor:
+            yield _announced(_HeadStore(actor))
+    else:
+        from passport.store import Store
+
+        yield _announced(Store(store))
+
+
+def _announced(store: Any) -> Any:
+    if store.is_empty():
+        note(f"The store at {store.path} is empty. `passport sweep` fills it.")
+    return store

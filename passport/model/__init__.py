@@ -1,0 +1,1 @@
+"""Records and names that every other layer shares."""

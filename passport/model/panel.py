@@ -1,0 +1,114 @@
+"""Panels: the cells that a sweep measures, and the time it may take."""
+
+import math
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from passport.model.classes import Problem, class_key, find_class, find_dtype, make_problem
+from passport.model.errors import UsageError, unknown
+from passport.model.kernel import Family
+from passport.model.records import DeviceKind, Positive, Record
+from passport.model.units import parse_size
+
+BUILT_IN = {path.stem: path for path in Path(__file__).with_name("panels").glob("*.toml")}
+MAX_FILE_BYTES = 2**20
+MAX_PROBLEMS = 5000
+MAX_ELEMENTS = 2**30
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(le=MAX_ELEMENTS)]
+
+
+class Table(Record):
+    """A table of a panel file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_stray_keys(cls, data: Any) -> Any:
+        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data if isinstance(data, dict) else ():
+            if key not in valid:
+                raise unknown("key", key, valid)
+        return data
+
+
+class Probe(Table):
+    kernel_class: Annotated[str, AfterValidator(class_key)] = Field(alias="class")
+    op: str | None = None
+    dtypes: tuple[Annotated[str, AfterValidator(find_dtype)], ...] = Field(("float32",), min_length=1)
+    sizes: tuple[Size, ...] = ()
+    shapes: tuple[tuple[Size, Size, Size], ...] = ()
+    devices: tuple[DeviceKind, ...] = Field(("cpu", "gpu"), min_length=1)
+    families: tuple[Family, ...] = Field(("library", "portable", "tuned"), min_length=1)
+
+    def problems(self) -> list[Problem]:
+        entry = find_class(self.kernel_class)
+        op = self.op or entry.ops[0]
+        if op not in entry.ops:
+            raise unknown(f"{entry.name} op", op, entry.ops)
+        if self.shapes and op != "gemm":
+            raise UsageError(f"only gemm takes shapes; give {op} sizes")
+        sizes = (*self.sizes, *self.shapes) or (entry.reference_size,)
+        return [make_problem(entry.name, op, dtype, size) for dtype in self.dtypes for size in sizes]
+
+
+class Panel(Table):
+    name: str
+    budget_s: Positive = 10  # sampling time per device; each cell gets three samples regardless
+    deadline_s: Positive = 300  # for the whole sweep
+    reserve_s: Positive = 5  # how long a device may be taken before it counts as busy
+    siblings: bool = True  # False: only the preferred kernel for each problem
+    probes: tuple[Probe, ...] = Field(alias="probe", min_length=1)
+
+    @model_validator(mode="after")
+    def _check_problems(self) -> Self:
+        count = sum(len(p.dtypes) * (len(p.sizes) + len(p.shapes) or 1) for p in self.probes)
+        if count > MAX_PROBLEMS:
+            raise UsageError(f"{count} problems; the limit is {MAX_PROBLEMS}")
+        for probe in self.probes:
+            for problem in probe.problems():
+                if problem.m and math.prod(sorted(d or 1 for d in problem[4:])[1:]) > MAX_ELEMENTS:
+                    raise UsageError(f"{problem} has a matrix of more than 2^30 elements")
+        return self
+
+    def only(self, classes: Iterable[str]) -> Self:
+        wanted = {find_class(name).name for name in classes}
+        if absent := wanted - {probe.kernel_class for probe in self.probes}:
+            raise UsageError(f"panel {self.name!r} does not measure {', '.join(sorted(absent))}")
+        return self.model_copy(update={"probes": tuple(p for p in self.probes if p.kernel_class in wanted)})
+
+
+def load_panel(source: str | os.PathLike[str] | Panel) -> Panel:
+    """A built-in panel by name, or a TOML file."""
+    if isinstance(source, Panel):
+        return source
+    path = BUILT_IN.get(str(source)) or Path(source).expanduser()
+    if not path.is_file():
+        raise UsageError(f"{unknown('panel', str(source), BUILT_IN)}, or the path of a TOML file")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path}: a panel file may hold 1 MiB at most")
+        return Panel.model_validate({"name": path.stem} | tomllib.loads(path.read_text("utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise UsageError(f"{path}: {error}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in first["loc"])
+        message = first["msg"].removeprefix("Value error, ")
+        raise UsageError(": ".join(filter(None, (str(path), place, message)))) from error
+
+
+def choose_panel(
+    panel: str | os.PathLike[str] | Panel, classes: list[str], deadline_s: float | None
+) -> Panel:
+    chosen = load_panel(panel)
+    if deadline_s is not None and not deadline_s > 0:
+        raise UsageError(f"the deadline must be above 0 s, not {deadline_s}")
+    chosen = chosen.only(classes) if classes else chosen
+    return chosen.model_copy(update={"deadline_s": deadline_s or chosen.deadline_s})

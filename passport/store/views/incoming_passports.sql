@@ -1,0 +1,1 @@
+SELECT * EXCLUDE (cells) FROM incoming
