@@ -1,0 +1,30 @@
+"""Latency against size, through measured points."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+
+
+class Curve:
+    """Straight lines in work (size ** exponent) from each point to the next.
+
+    That is exact for a fixed overhead plus a rate, and the rate is free to drop at each cache's edge.
+    """
+
+    def __init__(self, points: Mapping[int, float], exponent: float = 1.0) -> None:
+        self.points = dict(sorted(points.items()))
+        self._exponent = exponent
+        self._work = [float(size) ** exponent for size in self.points]
+        self._seconds = list(self.points.values())
+        self._overhead_s = 0.0
+        if len(points) > 1:
+            rate = max(self._seconds[1] - self._seconds[0], 0) / (self._work[1] - self._work[0])
+            self._overhead_s = min(max(self._seconds[0] - rate * self._work[0], 0), *self._seconds)
+
+    def __call__(self, size: float) -> float:
+        work = float(size) ** self._exponent
+        right = bisect_left(self._work, work)
+        if right in (0, len(self._work)):
+            nearest = 0 if right == 0 else -1
+            return self._overhead_s + (self._seconds[nearest] - self._overhead_s) * work / self._work[nearest]
+        share = (work - self._work[right - 1]) / (self._work[right] - self._work[right - 1])
+        return self._seconds[right - 1] + share * (self._seconds[right] - self._seconds[right - 1])

@@ -1,0 +1,230 @@
+"""A task's time on every device at once: the passport's curve, what the function took before, and copies."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from passport.cost.learning import DEADBAND, Correction, Health, Point
+from passport.cost.profile import Profile
+from passport.cost.work import Work
+from passport.model.classes import CLASSES, size_class
+
+Vector = NDArray[np.float64]
+
+NETWORK_BYTES_PER_S = 1.25e9  # assumed, not measured: 10 Gbit/s
+_REUSE = 8  # tasks assumed to share the cost of moving an input that several read
+_CALL_S = {"cpu": 5e-6, "gpu": 150e-6}  # Python's own time around a kernel, and a GPU's launch and wait
+_UNKNOWN_S = {"cpu": 10e-3, "gpu": 2.5e-3}  # a function with no class, until it has run once
+_WARM_UP_S = {"cpu": 0.5, "gpu": 3.0}  # what imports and compilation may add to a lane's first run
+_TELLING_S = 2e-3  # a shorter task says more about the operating system than about the device
+_STALE = 0.1  # estimates are made anew once they have moved this far
+
+
+class Estimate(NamedTuple):
+    """One entry per device."""
+
+    passport_s: Vector  # the class's kernel alone
+    compute_s: Vector
+    copy_s: Vector
+    timed: NDArray[np.bool_]  # the function has run at this size on that model
+
+
+class Function:
+    """All that is known of one function, at one dtype and thread count."""
+
+    def __init__(self) -> None:
+        self.corrections: dict[str, Correction] = {}  # by model
+        self.offsets: dict[int, float] = {}  # by device: for unlike devices that share a model's name
+        self.offset_vector: Vector = np.zeros(0)
+        self.peaks_s: dict[int, float] = {}  # by size class: its longest recent run
+        self.moved = 0.0  # since `version` last went up
+        self.version = 0
+
+
+class Estimator:
+    def __init__(self, task_runs: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.profiles: list[Profile] = []  # a device keeps its index for good
+        self.pace: Vector = np.zeros(0)  # log of how much slower than usual each device is just now
+        self.version = 0  # goes up when the estimates of all functions change
+        self._health: list[Health] = []
+        self._functions: dict[tuple[Any, ...], Function] = {}
+        self._passport_s = lru_cache(4096)(self._read_passports)
+        self._columns: _Columns | None = None
+        for row in task_runs:
+            work = Work(row["function"], row["code_hash"], row["kernel_class"], row["dtype"], cores=row["threads"])
+            point = Point(math.log(row["size"]), math.log(row["correction"]), min(row["runs"], 3), row["output_bytes"])
+            self._correction(work, row["device_model"]).add(row["size"], point)
+
+    def set_profile(self, index: int, profile: Profile) -> None:
+        if index == len(self.profiles):
+            self.profiles.append(profile)
+            self._health.append(Health())
+            self.pace = np.append(self.pace, 0.0)
+        self.profiles[index], self._health[index], self.pace[index] = profile, Health(), 0.0
+        self._passport_s.cache_clear()
+        self._columns = None
+        self.version += 1
+
+    def function(self, work: Work) -> Function:
+        key = (work.function, work.code_hash, work.kernel_class, work.dtype, work.cores)
+        if key not in self._functions:
+            self._functions[key] = Function()
+        return self._functions[key]
+
+    def estimate(self, work: Work) -> Estimate:
+        columns = self._columns = self._columns or _Columns(self.profiles)
+        function, size = self.function(work), _size(work)
+        passport_s = self._passport_s(work.kernel_class, work.dtype, size, work.cores)
+        factors, timed, output_bytes = zip(*self._by_model(work, function, size, columns), strict=True)
+        if len(function.offset_vector) != len(self.profiles):
+            function.offset_vector = np.array([function.offsets.get(i, 0.0) for i in range(len(self.profiles))])
+        logs = np.array(factors)[columns.model_index] + function.offset_vector + self.pace
+        compute_s = (passport_s * columns.slowdown + columns.call_s) * np.exp(logs)
+        copy_s = max(output_bytes) * columns.download_s_per_byte
+        for source in work.sources:
+            upload = columns.upload_s_per_byte * ~columns.among(source.gpus) if source.gpus else columns.upload_s_per_byte
+            if source.nodes:
+                upload = upload + ~columns.among(source.nodes | source.gpus) / NETWORK_BYTES_PER_S
+            copy_s = copy_s + upload * (source.size_bytes / _REUSE if source.reused else source.size_bytes)
+        return Estimate(passport_s, compute_s, copy_s, np.array(timed)[columns.model_index])
+
+    def observe(self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float) -> None:
+        """Learn from `runs` tasks that computed for `seconds` each. `cold` marks a lane's first of that sort."""
+        profile, function, size = self.profiles[index], self.function(work), _size(work)
+        base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores) * profile.slowdown
+        base_s += _CALL_S[profile.device_kind]
+        correction = self._correction(work, profile.device_model)
+        point = correction.by_class.get(size_class(size))
+        offset, pace = function.offsets.get(index, 0.0), float(self.pace[index])
+        if point is None or not point.runs:
+            if cold:  # an upper bound: believed only as far as warming up cannot explain it
+                expected_s = float(self.estimate(work).compute_s[index])
+                seconds = max(seconds - _WARM_UP_S[profile.device_kind], min(seconds, expected_s))
+            point = point or correction.add(size, Point(math.log(size)))
+            point.value += math.log(max(seconds, 1e-7) / base_s) - offset - pace - correction(size)
+            point.output_bytes, function.moved = output_bytes, math.inf
+            if not cold:
+                point.runs, function.offsets[index] = 1, offset
+        elif not cold:
+            residual = math.log(max(seconds, 1e-7) / base_s) - offset - correction(size)
+            if index not in function.offsets:
+                self._shift(function, index, residual - pace if abs(residual - pace) > DEADBAND else 0.0)
+            else:
+                if point.runs >= 3 and max(seconds, seconds / math.exp(residual)) >= _TELLING_S:
+                    pace = self._set_pace(index, self._health[index].observe(residual))
+                before = point.value
+                point.nudge(residual - pace)
+                function.moved += point.value - before
+                self._shift(function, index, 0.05 * max(-1.0, min(residual - pace, 1.0)))
+            point.output_bytes += (output_bytes - point.output_bytes) / 4
+        if not cold:
+            point.unsaved_runs += runs
+            point.unsaved_s += runs * seconds
+        if abs(function.moved) > _STALE:
+            function.moved = 0.0
+            function.version += 1
+
+    def unsaved(self) -> list[dict[str, Any]]:
+        """Rows for the store's `task_runs`: what was learned since the last call."""
+        rows = []
+        for (name, code_hash, kernel_class, dtype, cores), function in self._functions.items():
+            for model, correction in function.corrections.items():
+                for class_, point in correction.by_class.items():
+                    if point.unsaved_runs:
+                        rows.append(
+                            {
+                                "function": name,
+                                "code_hash": code_hash,
+                                "kernel_class": kernel_class,
+                                "dtype": dtype,
+                                "device_model": model,
+                                "threads": cores,
+                                "size_class": class_,
+                                "runs": point.unsaved_runs,
+                                "size": round(math.exp(point.log_size), 3),
+                                "mean_s": point.unsaved_s / point.unsaved_runs,
+                                "correction": math.exp(point.value),
+                                "output_bytes": point.output_bytes,
+                            }
+                        )
+                        point.unsaved_runs, point.unsaved_s = 0, 0.0
+        return rows
+
+    def _correction(self, work: Work, model: str) -> Correction:
+        corrections = self.function(work).corrections
+        if model not in corrections:
+            corrections[model] = Correction(0.0 if work.kernel_class else 1.0)
+        return corrections[model]
+
+    def _by_model(self, work: Work, function: Function, size: float, columns: "_Columns") -> Iterator[tuple[float, bool, float]]:
+        """For each model: the log of the correction, whether it was timed, and the output's bytes."""
+        points = {model: c.by_class.get(size_class(size)) for model, c in function.corrections.items()}
+        here = {model: function.corrections[model](size) for model, point in points.items() if point and point.runs}
+        known = here or {model: c(size) for model, c in function.corrections.items() if c.by_class}
+        entry = CLASSES.get(work.kernel_class or "")
+        largest = max((source.size_bytes for source in work.sources), default=0)
+        outputs = [point.output_bytes for point in points.values() if point]
+        output_bytes = max(outputs) if outputs else largest if entry and entry.returns_array else 0
+        for model, kind in columns.models.items():
+            if model in function.corrections and function.corrections[model].by_class:
+                yield function.corrections[model](size), model in here, output_bytes
+                continue
+            alike = [value for other, value in known.items() if columns.models.get(other) == kind]
+            factor = min(alike or known.values(), default=0.0)
+            # What slows a function on a GPU is often Python, which would cost a CPU no more.
+            yield min(factor, 0.0) if entry and kind == "cpu" and not alike else factor, False, output_bytes
+
+    def _shift(self, function: Function, index: int, step: float) -> None:
+        function.offsets[index] = offset = function.offsets.get(index, 0.0) + step
+        if index < len(function.offset_vector) and abs(offset - function.offset_vector[index]) > _STALE:
+            function.offset_vector[index], function.moved = offset, math.inf
+
+    def _set_pace(self, index: int, pace: float) -> float:
+        if abs(pace - self.pace[index]) > _STALE:
+            self.pace[index] = pace
+            self.version += 1
+        return pace
+
+    def _read_passports(self, kernel_class: str | None, dtype: str, size: float, threads: int) -> Vector:
+        return np.array([self._latency_s(profile, kernel_class, dtype, size, threads) for profile in self.profiles])
+
+    @staticmethod
+    def _latency_s(profile: Profile, kernel_class: str | None, dtype: str, size: float, threads: int) -> float:
+        if kernel_class is None:
+            return _UNKNOWN_S[profile.device_kind]
+        return profile.latency(kernel_class, dtype, size, threads).seconds
+
+
+def _size(work: Work) -> float:
+    if work.size is not None:
+        return max(work.size, 1)
+    return CLASSES[work.kernel_class].reference_size if work.kernel_class in CLASSES else 1
+
+
+class _Columns:
+    """The profiles' facts as vectors."""
+
+    def __init__(self, profiles: list[Profile]) -> None:
+        self.models = {profile.device_model: profile.device_kind for profile in profiles}
+        order = {model: index for index, model in enumerate(self.models)}
+        self.model_index = np.array([order[profile.device_model] for profile in profiles])
+        self.slowdown = np.array([profile.slowdown for profile in profiles])
+        self.call_s = np.array([_CALL_S[profile.device_kind] for profile in profiles])
+        is_gpu = np.array([profile.device_kind == "gpu" for profile in profiles])
+        self.upload_s_per_byte = is_gpu / np.array([profile.to_device_bytes_per_s for profile in profiles])
+        self.download_s_per_byte = is_gpu / np.array([profile.to_host_bytes_per_s for profile in profiles])
+        self._places: dict[str, list[int]] = {}
+        for index, profile in enumerate(profiles):
+            for name in (profile.device_id, profile.ray_node_id):
+                self._places.setdefault(name, []).append(index)
+
+    def among(self, names: Iterable[str]) -> NDArray[np.bool_]:
+        """Which devices are named, or lie in a named node."""
+        mask = np.zeros(len(self.model_index), bool)
+        for name in names:
+            mask[self._places.get(name, [])] = True
+        return mask

@@ -1,0 +1,71 @@
+"""How far a function's real time lies from its class's curve. All values are natural logarithms."""
+
+import math
+from bisect import bisect_left, insort
+from collections import deque
+from dataclasses import dataclass, field
+
+from passport.model.classes import size_class
+
+DEADBAND = math.log(1.3)  # within it, a residual is noise
+_MEMORY = 10  # runs that an estimate averages over
+_STREAK = 3
+
+
+@dataclass(order=True)
+class Point:
+    """One size class of one function on one model of device."""
+
+    log_size: float
+    value: float = field(default=0.0, compare=False)
+    runs: int = field(default=0, compare=False)  # 0: only cold runs so far, so the value is a guess
+    output_bytes: float = field(default=0.0, compare=False)
+    unsaved_runs: int = field(default=0, compare=False)
+    unsaved_s: float = field(default=0.0, compare=False)
+
+    def nudge(self, residual: float) -> None:
+        self.runs += 1
+        # Once settled, one outlier must not move it far. A lasting change shows in Health instead.
+        self.value += (residual if self.runs <= _STREAK else max(-0.5, min(residual, 0.5))) / min(self.runs, _MEMORY)
+
+
+class Correction:
+    """A scale and a slope against size: a broken line through the size classes seen so far."""
+
+    def __init__(self, default_slope: float) -> None:
+        self._default_slope = default_slope
+        self.by_class: dict[int, Point] = {}
+        self._points: list[Point] = []
+
+    def add(self, size: float, point: Point) -> Point:
+        self.by_class[size_class(size)] = point
+        insort(self._points, point)
+        return point
+
+    def __call__(self, size: float) -> float:
+        x, points = math.log(size), self._points
+        right = bisect_left(points, x, key=lambda point: point.log_size)
+        if 0 < right < len(points):
+            low, high = points[right - 1], points[right]
+            return low.value + (high.value - low.value) * (x - low.log_size) / (high.log_size - low.log_size)
+        edge, span = points[0 if right == 0 else -1], points[-1].log_size - points[0].log_size
+        slope = self._default_slope
+        if span > 1:
+            slope = max(-1.0, min((points[-1].value - points[0].value) / span, 3.0))
+            if not self._default_slope and right and slope < 0:
+                slope = 0.0  # that fall was a fixed overhead fading, and it does not go on
+        return edge.value + slope * (x - edge.log_size)
+
+
+class Health:
+    """A device's pace across all functions. Three surprises in a row set it, and one normal run clears it."""
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=_STREAK)
+
+    def observe(self, residual: float) -> float:
+        self._recent.append(residual)
+        if len(self._recent) < _STREAK:
+            return 0.0
+        least, most = min(self._recent), max(self._recent)
+        return least if least > DEADBAND else most if most < -DEADBAND else 0.0

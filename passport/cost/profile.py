@@ -1,0 +1,132 @@
+"""What the passports say about one device's speed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from passport.cost.curve import Curve
+from passport.model.classes import CLASSES, ITEM_BYTES, make_problem
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Basis = Literal["measured", "fitted", "borrowed", "roofline"]
+Curves = Mapping[tuple[str, int], Curve]  # by dtype and threads
+
+# For a device that never timed a copy: PCIe 3, and one channel of DDR4.
+_LINK_BYTES_PER_S, _MEMORY_BYTES_PER_S = 6e9, 2e10
+# For one that never timed a matrix product: GFLOP/s for each GB/s of memory.
+_BALANCE = {"cpu": 2.0, "gpu": 15.0}
+# Floating-point operations in a unit of a class's work, in billions. Memory bounds the other classes.
+_GIGAFLOPS = {"dense_linear": 1.0, "fft": 1.0, "all_pairs": 16.0, "divergent": 0.3}
+_LAUNCH_S = {"cpu": 1e-6, "gpu": 3e-6}
+
+
+class Latency(NamedTuple):
+    seconds: float
+    basis: Basis
+
+
+@dataclass(eq=False)
+class Profile:
+    device_id: str
+    device_kind: str = "cpu"
+    device_model: str = ""
+    node: str = ""
+    ray_node_id: str = ""
+    state: str = "healthy"
+    cores: int = 1
+    memory_bytes: float = math.inf
+    driver_version: str | None = None
+    has_cupy: bool = True
+    slowdown: float = 1.0  # what it has lost since its curves were measured
+    copy_bytes_per_s: float | None = None
+    to_device_bytes_per_s: float = _LINK_BYTES_PER_S
+    to_host_bytes_per_s: float = _LINK_BYTES_PER_S
+    wrong_classes: frozenset[str] = frozenset()
+    load_curves: Callable[[str], Curves] = lambda kernel_class: {}
+    lenders: Sequence["Profile"] = ()  # the devices of its model and driver
+    _curves: dict[str, Curves] = field(default_factory=dict, repr=False)
+
+    def latency(self, kernel_class: str, dtype: str, size: float, threads: int = 1) -> Latency:
+        """Measured if this very problem was; else from a curve, a like device's curve, or a roofline."""
+        if own := self._from_curves(kernel_class, dtype, size, threads):
+            return own
+        for lender in self.lenders:
+            if lender is not self and (lent := lender._from_curves(kernel_class, dtype, size, threads)):
+                return Latency(lent.seconds, "borrowed")
+        return Latency(self._roofline(kernel_class, dtype, size, threads), "roofline")
+
+    def curves(self, kernel_class: str) -> Curves:
+        if kernel_class not in self._curves:
+            self._curves[kernel_class] = self.load_curves(kernel_class)
+        return self._curves[kernel_class]
+
+    def _from_curves(self, kernel_class: str, dtype: str, size: float, threads: int) -> Latency | None:
+        curves = self.curves(kernel_class)
+        measured = dtype if any(key[0] == dtype for key in curves) else "float32"
+        counts = sorted(count for name, count in curves if name == measured)
+        if not counts:
+            return None
+        few, many = curves[measured, counts[0]], curves[measured, counts[-1]]
+        # Amdahl's law, through the two thread counts that were measured.
+        threads = min(max(threads, counts[0]), counts[-1])
+        share = 0.0 if few is many else (1 / counts[0] - 1 / threads) / (1 / counts[0] - 1 / counts[-1])
+        seconds = few(size) + share * (many(size) - few(size)) if share else few(size)
+        if measured != dtype:
+            return Latency(seconds * max(ITEM_BYTES[dtype] / 4, 1), "fitted")
+        exact = threads in counts and size in curves[dtype, threads].points
+        return Latency(seconds, "measured" if exact else "fitted")
+
+    def _roofline(self, kernel_class: str, dtype: str, size: float, threads: int) -> float:
+        entry = CLASSES[kernel_class]
+        gigabytes_per_s = (self.copy_bytes_per_s or _MEMORY_BYTES_PER_S) / 1e9
+        work = entry.work(make_problem(kernel_class, entry.ops[0], dtype, max(round(size), 1)))
+        if entry.throughput_unit == "GB/s":
+            return _LAUNCH_S[self.device_kind] + work / gigabytes_per_s
+        peak = _BALANCE[self.device_kind] * gigabytes_per_s * threads
+        if gemm := self._from_curves("dense_linear", "float32", 2048, threads):
+            peak = 2 * 2048**3 / 1e9 / gemm.seconds
+        moved = 2 * size ** (2 if kernel_class == "dense_linear" else 1) * ITEM_BYTES[dtype] / 1e9
+        flops = work * _GIGAFLOPS.get(kernel_class, 1.0) * max(ITEM_BYTES[dtype] / 4, 1)
+        return _LAUNCH_S[self.device_kind] + max(flops / peak, moved / gigabytes_per_s)
+
+
+def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dict[str, Profile]:
+    """From the store's queries `profile_devices` and `profile_points`.
+
+    Curves are built when first asked for: a large fleet has a hundred thousand.
+    """
+    columns = {name: points[name].to_numpy() for name in ("threads", "size", "latency_s")}
+    names = {}
+    for name in ("device_id", "kernel_class", "dtype"):
+        encoded = points[name].combine_chunks().dictionary_encode()
+        columns[name], names[name] = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+    edges = np.searchsorted(columns["device_id"], np.arange(len(names["device_id"]) + 1)).tolist()
+    spans = {device_id: slice(edges[i], edges[i + 1]) for i, device_id in enumerate(names["device_id"])}
+
+    def load(span: slice, kernel_class: str) -> Curves:
+        if kernel_class not in names["kernel_class"]:
+            return {}
+        rows = span.start + np.flatnonzero(columns["kernel_class"][span] == names["kernel_class"].index(kernel_class))
+        grouped: dict[tuple[str, int], dict[int, float]] = {}
+        values = (columns[name][rows].tolist() for name in ("dtype", "threads", "size", "latency_s"))
+        for dtype, threads, size, latency_s in zip(*values, strict=True):
+            grouped.setdefault((names["dtype"][dtype], threads), {})[size] = latency_s
+        return {key: Curve(group, CLASSES[kernel_class].exponent) for key, group in grouped.items()}
+
+    profiles: dict[str, Profile] = {}
+    alike: dict[tuple[str, str | None], list[Profile]] = {}
+    for row in devices:
+        facts = {name: value for name, value in row.items() if value is not None}
+        facts["wrong_classes"] = frozenset(facts.get("wrong_classes", ()))
+        lenders = alike.setdefault((row["device_model"], row["driver_version"]), [])
+        span = spans.get(row["device_id"], slice(0, 0))
+        profiles[row["device_id"]] = profile = Profile(**facts, load_curves=partial(load, span), lenders=lenders)
+        if profile.state == "healthy":
+            lenders.append(profile)
+    return profiles

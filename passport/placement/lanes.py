@@ -1,0 +1,112 @@
+"""The planner's picture of the lanes: who holds what, and when each expects to be free."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from passport.cost import Profile
+from passport.placement.messages import LaneId, LaneState, Run
+
+CLOSED, OPENING, BLOCKED, READY = LaneState
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    id: LaneId
+    pool: "Pool"
+    open_s: float
+    state: LaneState = CLOSED
+    runs: list[Run] = field(default_factory=list)  # the one running, and at most one behind it
+    until: float = 0.0  # when it should be free; of an idle lane, since when it is
+    host: "Lane | None" = None  # the lane whose wide task uses this core
+    guests: list["Lane"] = field(default_factory=list)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.state is READY and not self.runs and self.host is None
+
+
+@dataclass(eq=False, slots=True)
+class Pool:
+    """The lanes of one device."""
+
+    index: int
+    profile: Profile
+    lanes: list[Lane] = field(default_factory=list)
+    idle: list[Lane] = field(default_factory=list)  # empty while down; the last was used last, and is warmest
+    down: str | None = None  # why it gets no work
+    gone: bool = False
+    most_lanes: int = 0
+    held: int = 0  # lanes that are not closed
+    memory_bytes: float = math.inf
+    used_bytes: int = 0
+    forgone_s: float = 0.0  # what opening it would have saved so far
+    gathering: bool = False  # keeps its idle lanes for a wide task
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.profile.device_kind == "cpu"
+
+
+class Pools:
+    """All pools, with the facts that decisions range over kept as vectors, by the pools' index."""
+
+    def __init__(self) -> None:
+        self.all: list[Pool] = []
+        self.by_id: dict[str, Pool] = {}
+        self.with_idle: set[Pool] = set()
+        self.openable: set[Pool] = set()
+        self.cpu_lanes = 0  # ready or opening
+        self._table = np.zeros((8, 0))
+        self._bind()
+
+    def _bind(self) -> None:
+        (
+            self.size,  # lanes that may be used
+            self.ready,
+            self.opening,
+            self.idle,
+            self.free_at,  # the soonest among the ready lanes; inf if there is none
+            self.opened_at,  # the soonest among the opening lanes
+            self.open_s,  # the least among the closed lanes
+            self.unless_idle,  # 0 or inf, to add to costs
+        ) = self._table
+
+    def add(self, profile: Profile) -> Pool:
+        pool = self.by_id[profile.device_id] = Pool(len(self.all), profile)
+        self.all.append(pool)
+        self._table = np.hstack([self._table, np.zeros((8, 1))])
+        self._bind()
+        return pool
+
+    def recount(self, pool: Pool) -> None:
+        """After any change of a lane's state, or of the pool's."""
+        states = {state: [lane for lane in pool.lanes if lane.state is state] for state in LaneState}
+        index, before = pool.index, self.ready[pool.index] + self.opening[pool.index]
+        pool.held = len(pool.lanes) - len(states[CLOSED])
+        if pool.down:
+            states = {state: [] for state in LaneState}
+        pool.idle = sorted((lane for lane in states[READY] if lane.is_idle), key=lambda lane: lane.until)
+        self.size[index] = 0 if pool.down else pool.most_lanes
+        self.ready[index], self.opening[index] = len(states[READY]), len(states[OPENING])
+        self.opened_at[index] = min((lane.until for lane in states[OPENING]), default=math.inf)
+        closed = states[CLOSED] if pool.held < pool.most_lanes else []
+        self.open_s[index] = min((lane.open_s for lane in closed), default=math.inf)
+        (self.openable.add if closed else self.openable.discard)(pool)
+        if pool.is_cpu:
+            self.cpu_lanes += int(self.ready[index] + self.opening[index] - before)
+        self.retime(pool)
+
+    def retime(self, pool: Pool) -> None:
+        """After a lane took or finished work."""
+        index = pool.index
+        self.idle[index] = len(pool.idle)
+        if pool.idle:
+            self.with_idle.add(pool)
+            self.free_at[index] = self.unless_idle[index] = 0
+        else:
+            self.with_idle.discard(pool)
+            self.unless_idle[index] = math.inf
+            soonest = min([lane.until for lane in pool.lanes if lane.state is READY], default=math.inf)
+            self.free_at[index] = math.inf if pool.down else soonest

@@ -1,0 +1,100 @@
+"""What the planner is told, and what it answers. A ticket is any hashable that stands for a task."""
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import Any, NamedTuple
+
+from passport.cost import Profile, Work
+
+LaneId = tuple[str, int]  # a device's id, and a number
+
+
+class LaneState(Enum):
+    CLOSED = "holds nothing"
+    OPENING = "asked for"
+    BLOCKED = "asked for, but Ray has given the resources to others"
+    READY = "reserved and running"
+
+
+class DeviceUp(NamedTuple):
+    """A device that is new, measured anew, or back from a pause."""
+
+    profile: Profile
+    lanes: int
+    open_s: float  # to open a lane
+
+
+class DeviceDown(NamedTuple):
+    """It gets no more work. Tasks that fit nowhere else wait for it, unless it is gone for good."""
+
+    device_id: str
+    reason: str
+    for_good: bool
+
+
+class LaneChanged(NamedTuple):
+    """A lane that leaves READY drops its tasks: whoever tells of it submits them again."""
+
+    lane: LaneId
+    state: LaneState
+    open_s: float | None = None  # of a closed lane
+
+
+class Capacity(NamedTuple):
+    """How much of a device may be used for now."""
+
+    device_id: str
+    lanes: int
+    memory_bytes: float
+
+
+class Submitted(NamedTuple):
+    ticket: Hashable
+    work: Work
+
+
+class Withdrawn(NamedTuple):
+    """Of a ticket that is still queued."""
+
+    ticket: Hashable
+
+
+class Timing(NamedTuple):
+    work: Work
+    seconds: float  # of computing, for each run
+    runs: int = 1
+    cold: bool = False
+    output_bytes: float = 0
+    longest_s: float = 0
+
+
+class Finished(NamedTuple):
+    """A Run came back."""
+
+    run: "Run"
+    timings: tuple[Timing, ...] = ()
+
+
+class Run(NamedTuple):
+    lane: LaneId
+    tickets: list[Any]
+    predicted_s: float  # for each task: computing and copies
+    cores: int = 1
+    memory_bytes: int = 0
+
+
+class Open(NamedTuple):
+    lane: LaneId
+
+
+class Close(NamedTuple):
+    lane: LaneId
+
+
+class Reject(NamedTuple):
+    tickets: list[Any]
+    reason: str
+
+
+Event = DeviceUp | DeviceDown | LaneChanged | Capacity | Submitted | Withdrawn | Finished
+Instruction = Run | Open | Close | Reject

@@ -1,0 +1,38 @@
+"""What a second of each device is worth to the queue as it stands.
+
+These are the dual variables of the linear programme that minimises the time at which all work ends. A task
+belongs where its priced cost is least, which is comparative advantage for any number of unlike devices.
+"""
+
+import numpy as np
+
+from passport.cost.estimator import Vector
+
+_SHARPNESS = (2, 4, 8, 16, 32)
+_STEPS = 8
+
+
+def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> Vector:
+    """Raise the price of devices in demand, and lower the others', until all would finish together.
+
+    `loads_s` is lane-seconds by sort of task and device, inf where it cannot run. Each sort spreads itself
+    over the devices that are nearly cheapest for it, ever more choosily. `prices` is where to start.
+    """
+    used = np.isfinite(loads_s).any(axis=0) & (lanes > 0)
+    if used.sum() < 2:
+        return prices
+    loads_s, lanes = loads_s[:, used], lanes[used]
+    runnable = np.isfinite(loads_s).any(axis=1)
+    loads_s, counts = loads_s[runnable], counts[runnable]
+    logs, finite_s = np.log(loads_s), np.where(np.isfinite(loads_s), loads_s, 0)
+    level = np.log(prices[used])
+    for sharpness in _SHARPNESS:
+        for _ in range(_STEPS):
+            priced = logs + level
+            shares = np.exp(sharpness * (priced.min(axis=1, keepdims=True) - priced)) * lanes
+            ends_s = (counts / shares.sum(axis=1)) @ (shares * finite_s) / lanes
+            excess = np.log(ends_s + 1e-300) - np.log(np.average(ends_s, weights=lanes * np.exp(level)))
+            level += np.clip(excess / sharpness, -1, 1)
+    balanced = np.ones_like(prices)
+    balanced[used] = np.exp(np.maximum(level - level.max(), -12))
+    return balanced
