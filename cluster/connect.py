@@ -48,6 +48,13 @@ def connect(address: str | None = None, *, quiet: bool = False) -> None:
             raise ClusterError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from error
 
 
+def connection() -> object:
+    """Stands for the present connection: None without one, and unequal to any earlier one."""
+    if is_client():
+        return ray.util.client.ray.get_context().client_worker
+    return ray._private.worker.global_worker.worker_id if ray.is_initialized() else None
+
+
 def is_client() -> bool:
     """Whether this program reaches the cluster over `ray://`, and so has no node of its own."""
     return ray.util.client.ray.is_connected()

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from passport.cluster.connect import is_client, live_nodes
+from passport.cluster.demand import ClusterState, read_state
 from passport.cluster.remote import Remote
 from passport.model.records import Passport, Sweep, Trouble
 from passport.model.settings import store_path
 from passport.registry import Registry, passports
 from passport.store import Store
+from passport.store.database import named_query
 
 StorePath = str | os.PathLike[str] | Store | None
 
@@ -34,6 +36,16 @@ class Head:
 
     def known_node(self, ray_node_id: str) -> Any:
         return passports.last_description(self._registry.store, ray_node_id)
+
+    def profile_tables(self) -> tuple[list[dict[str, Any]], Any]:
+        store = self._registry.store
+        return store.records(named_query("profile_devices")), store.sql(named_query("profile_points"))
+
+    def record_runs(self, rows: list[dict[str, Any]]) -> None:
+        self._registry.record_runs(rows)
+
+    def cluster_state(self) -> ClusterState:
+        return read_state()
 
     def read(self, method: str, arguments: Sequence[Any]) -> Any:
         """Any of the Store's reading methods."""

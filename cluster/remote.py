@@ -81,10 +81,10 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
-def reserve(resources: dict[str, float], node_id: str | None = None) -> PlacementGroup:
+def reserve(resources: dict[str, float], node_id: str | None = None, name: str = "") -> PlacementGroup:
     """Ask Ray for resources. Unlike an actor's own, they can be waited for, and given back, in milliseconds."""
     selector: Any = [{NODE_ID: node_id}] if node_id else None
-    return ray.util.placement_group([resources], bundle_label_selector=selector)
+    return ray.util.placement_group([resources], name=name, bundle_label_selector=selector)
 
 
 def release(reservation: PlacementGroup) -> None:

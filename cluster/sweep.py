@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,7 @@ from passport.cluster.prober import unmeasured
 from passport.cluster.remote import ActorLostError, NoAnswerError, Remote, fetch, on_node
 from passport.model.errors import ClusterError, PassportError, StoreError, unknown
 from passport.model.nodes import SUFFIX_MARK, Node, name_apart
-from passport.model.panel import Panel, choose_panel
+from passport.model.panel import Panel, choose_panel, load_panel
 from passport.model.records import Passport, Status, SweepResult, Trouble
 
 OnProgress = Callable[[str, float, str], None]  # node, share done, what it is doing
@@ -54,18 +54,32 @@ def run_sweep(
         return _Sweep(registry, panel, progress, stack).run(names)
 
 
+def probe_nodes(registry: Remote, nodes: list[Node], spared: Collection[str] = ()) -> SweepResult:
+    """A quick sweep of nodes that have described themselves already, less the `spared` devices."""
+    with ExitStack() as stack:
+        run = _Sweep(registry, load_panel("quick"), None, stack, {node.ray_node_id for node in nodes})
+        return run.measure(nodes, {}, False, spared)
+
+
 def _listed(names: Iterable[str] | str) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
 class _Sweep:
-    def __init__(self, registry: Remote, panel: Panel, progress: OnProgress | None, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        registry: Remote,
+        panel: Panel,
+        progress: OnProgress | None,
+        stack: ExitStack,
+        only: Collection[str] = (),
+    ) -> None:
         self._registry = registry
         self._panel = panel
         self._progress = progress
         self._end = time.monotonic() + panel.deadline_s
         self._ray_nodes = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
-        self._agents = {id_: Remote(Agent, where=id_, max_concurrency=2) for id_ in self._ray_nodes}
+        self._agents = {id_: Remote(Agent, where=id_, max_concurrency=2) for id_ in only or self._ray_nodes}
         for agent in self._agents.values():
             stack.callback(agent.kill)
         self._passports: list[Passport] = []
@@ -73,17 +87,24 @@ class _Sweep:
 
     def run(self, names: list[str]) -> SweepResult:
         nodes, silent = self._describe()
-        if names:
-            nodes = self._select(nodes, names)
+        return self.measure(self._select(nodes, names) if names else nodes, silent, not names, ())
+
+    def measure(
+        self,
+        nodes: list[Node],
+        silent: dict[str, PassportError],
+        whole_cluster: bool,
+        spared: Collection[str],
+    ) -> SweepResult:
         host, path = self._registry.ask("location")
-        self._sweep_id = self._registry.ask("open", self._panel.name, not names).sweep_id
+        self._sweep_id = self._registry.ask("open", self._panel.name, whole_cluster).sweep_id
         finished = False
         try:
             if not nodes:
                 self._troubles.append(
                     Trouble(node=host, status="not_probed", reason="no node offers a CPU or GPU")
                 )
-            self._probe([node for node in nodes if node.ray_node_id not in silent])
+            self._probe([node for node in nodes if node.ray_node_id not in silent], spared)
             for node in nodes:
                 if node.ray_node_id in silent:
                     self._give_up(node, silent[node.ray_node_id])
@@ -119,7 +140,7 @@ class _Sweep:
                 raise unknown("node", name, (node.name for node in nodes))
         return [node for node in nodes if aliases(node).intersection(names)]
 
-    def _probe(self, nodes: list[Node]) -> None:
+    def _probe(self, nodes: list[Node], spared: Collection[str]) -> None:
         left_s = self._end - time.monotonic()
         limit_s, caller = max(left_s - _REPORTING_S, left_s / 2), (socket.gethostname(), os.getpid())
         running = {}
@@ -127,7 +148,7 @@ class _Sweep:
             self._troubles += [
                 Trouble(node=node.name, status="failed", reason=fault) for fault in node.faults
             ]
-            ids = tuple(device.device_id for device in node.devices)
+            ids = tuple(device.device_id for device in node.devices if device.device_id not in spared)
             order = Order(self._sweep_id, node, ids, self._panel, limit_s, caller)
             running[self._agents[node.ray_node_id].send("sweep", order, self._registry)] = node
         polls: dict[str, Any] = {}

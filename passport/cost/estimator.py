@@ -46,7 +46,7 @@ class Function:
 
 
 class Estimator:
-    def __init__(self, task_runs: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(self) -> None:
         self.profiles: list[Profile] = []  # a device keeps its index for good
         self.pace: Vector = np.zeros(0)  # log of how much slower than usual each device is just now
         self.version = 0  # goes up when the estimates of all functions change
@@ -54,9 +54,16 @@ class Estimator:
         self._functions: dict[tuple[Any, ...], Function] = {}
         self._passport_s = lru_cache(4096)(self._read_passports)
         self._columns: _Columns | None = None
+
+    def recall(self, task_runs: Iterable[Mapping[str, Any]]) -> None:
+        """Start from what earlier runs learned: rows of the store's `task_runs`."""
         for row in task_runs:
-            work = Work(row["function"], row["code_hash"], row["kernel_class"], row["dtype"], cores=row["threads"])
-            point = Point(math.log(row["size"]), math.log(row["correction"]), min(row["runs"], 3), row["output_bytes"])
+            work = Work(
+                row["function"], row["code_hash"], row["kernel_class"], row["dtype"], cores=row["threads"]
+            )
+            point = Point(
+                math.log(row["size"]), math.log(row["correction"]), min(row["runs"], 3), row["output_bytes"]
+            )
             self._correction(work, row["device_model"]).add(row["size"], point)
 
     def set_profile(self, index: int, profile: Profile) -> None:
@@ -81,18 +88,26 @@ class Estimator:
         passport_s = self._passport_s(work.kernel_class, work.dtype, size, work.cores)
         factors, timed, output_bytes = zip(*self._by_model(work, function, size, columns), strict=True)
         if len(function.offset_vector) != len(self.profiles):
-            function.offset_vector = np.array([function.offsets.get(i, 0.0) for i in range(len(self.profiles))])
+            function.offset_vector = np.array(
+                [function.offsets.get(i, 0.0) for i in range(len(self.profiles))]
+            )
         logs = np.array(factors)[columns.model_index] + function.offset_vector + self.pace
         compute_s = (passport_s * columns.slowdown + columns.call_s) * np.exp(logs)
         copy_s = max(output_bytes) * columns.download_s_per_byte
         for source in work.sources:
-            upload = columns.upload_s_per_byte * ~columns.among(source.gpus) if source.gpus else columns.upload_s_per_byte
+            upload = (
+                columns.upload_s_per_byte * ~columns.among(source.gpus)
+                if source.gpus
+                else columns.upload_s_per_byte
+            )
             if source.nodes:
                 upload = upload + ~columns.among(source.nodes | source.gpus) / NETWORK_BYTES_PER_S
             copy_s = copy_s + upload * (source.size_bytes / _REUSE if source.reused else source.size_bytes)
         return Estimate(passport_s, compute_s, copy_s, np.array(timed)[columns.model_index])
 
-    def observe(self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float) -> None:
+    def observe(
+        self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float
+    ) -> None:
         """Learn from `runs` tasks that computed for `seconds` each. `cold` marks a lane's first of that sort."""
         profile, function, size = self.profiles[index], self.function(work), _size(work)
         base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores) * profile.slowdown
@@ -160,10 +175,16 @@ class Estimator:
             corrections[model] = Correction(0.0 if work.kernel_class else 1.0)
         return corrections[model]
 
-    def _by_model(self, work: Work, function: Function, size: float, columns: "_Columns") -> Iterator[tuple[float, bool, float]]:
+    def _by_model(
+        self, work: Work, function: Function, size: float, columns: "_Columns"
+    ) -> Iterator[tuple[float, bool, float]]:
         """For each model: the log of the correction, whether it was timed, and the output's bytes."""
         points = {model: c.by_class.get(size_class(size)) for model, c in function.corrections.items()}
-        here = {model: function.corrections[model](size) for model, point in points.items() if point and point.runs}
+        here = {
+            model: function.corrections[model](size)
+            for model, point in points.items()
+            if point and point.runs
+        }
         known = here or {model: c(size) for model, c in function.corrections.items() if c.by_class}
         entry = CLASSES.get(work.kernel_class or "")
         largest = max((source.size_bytes for source in work.sources), default=0)
@@ -190,10 +211,14 @@ class Estimator:
         return pace
 
     def _read_passports(self, kernel_class: str | None, dtype: str, size: float, threads: int) -> Vector:
-        return np.array([self._latency_s(profile, kernel_class, dtype, size, threads) for profile in self.profiles])
+        return np.array(
+            [self._latency_s(profile, kernel_class, dtype, size, threads) for profile in self.profiles]
+        )
 
     @staticmethod
-    def _latency_s(profile: Profile, kernel_class: str | None, dtype: str, size: float, threads: int) -> float:
+    def _latency_s(
+        profile: Profile, kernel_class: str | None, dtype: str, size: float, threads: int
+    ) -> float:
         if kernel_class is None:
             return _UNKNOWN_S[profile.device_kind]
         return profile.latency(kernel_class, dtype, size, threads).seconds

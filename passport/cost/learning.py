@@ -26,7 +26,9 @@ class Point:
     def nudge(self, residual: float) -> None:
         self.runs += 1
         # Once settled, one outlier must not move it far. A lasting change shows in Health instead.
-        self.value += (residual if self.runs <= _STREAK else max(-0.5, min(residual, 0.5))) / min(self.runs, _MEMORY)
+        self.value += (residual if self.runs <= _STREAK else max(-0.5, min(residual, 0.5))) / min(
+            self.runs, _MEMORY
+        )
 
 
 class Correction:

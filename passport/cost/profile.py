@@ -112,7 +112,9 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
     def load(span: slice, kernel_class: str) -> Curves:
         if kernel_class not in names["kernel_class"]:
             return {}
-        rows = span.start + np.flatnonzero(columns["kernel_class"][span] == names["kernel_class"].index(kernel_class))
+        rows = span.start + np.flatnonzero(
+            columns["kernel_class"][span] == names["kernel_class"].index(kernel_class)
+        )
         grouped: dict[tuple[str, int], dict[int, float]] = {}
         values = (columns[name][rows].tolist() for name in ("dtype", "threads", "size", "latency_s"))
         for dtype, threads, size, latency_s in zip(*values, strict=True):
@@ -126,7 +128,9 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
         facts["wrong_classes"] = frozenset(facts.get("wrong_classes", ()))
         lenders = alike.setdefault((row["device_model"], row["driver_version"]), [])
         span = spans.get(row["device_id"], slice(0, 0))
-        profiles[row["device_id"]] = profile = Profile(**facts, load_curves=partial(load, span), lenders=lenders)
+        profiles[row["device_id"]] = profile = Profile(
+            **facts, load_curves=partial(load, span), lenders=lenders
+        )
         if profile.state == "healthy":
             lenders.append(profile)
     return profiles

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
+from passport.model.errors import UsageError, unknown
 from passport.model.records import Device, DeviceReport, Passport, Record
 
 SUFFIX_MARK = "~"
@@ -53,3 +55,24 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
         return node.model_copy(update={"name": name, "namesake": namesake, "devices": devices})
 
     return [rename(node) for node in nodes]
+
+
+class Named(Protocol):
+    @property
+    def device_id(self) -> str: ...
+
+
+T = TypeVar("T", bound=Named)
+
+
+def find_device(name: str, devices: Iterable[T]) -> T:
+    """By its id, or by a prefix of it that fits no other."""
+    by_id = {device.device_id: device for device in devices}
+    matches = (
+        [name] if name in by_id else [id_ for id_ in by_id if name and id_.lower().startswith(name.lower())]
+    )
+    if not matches:
+        raise unknown("device", name, by_id)
+    if len(matches) > 1:
+        raise UsageError(f"{name!r} fits {len(matches)} devices: {', '.join(sorted(matches)[:6])}")
+    return by_id[matches[0]]

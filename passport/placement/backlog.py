@@ -151,7 +151,9 @@ class Backlog:
         if not self._spare_rows:
             old = self.cost_s, self.load_s, self.rank, self.counts, self.gate
             self._allocate(2 * rows)
-            self.cost_s[:rows], self.load_s[:rows], self.rank[:rows], self.counts[:rows], self.gate[:rows] = old
+            self.cost_s[:rows], self.load_s[:rows], self.rank[:rows], self.counts[:rows], self.gate[:rows] = (
+                old
+            )
             del self._spare_rows[-rows:]
         return self._spare_rows.pop()
 
@@ -205,7 +207,9 @@ class Backlog:
             return
         estimate = self._estimator.estimate(sort.work)
         usable = sort.allowed & (self._pools.size > 0)
-        cost_s = self.cost_s[sort.row] = np.where(usable, estimate.compute_s + estimate.copy_s + TASK_OVERHEAD_S, np.inf)
+        cost_s = self.cost_s[sort.row] = np.where(
+            usable, estimate.compute_s + estimate.copy_s + TASK_OVERHEAD_S, np.inf
+        )
         self.load_s[sort.row] = np.where(usable, cost_s, 0)
         if sort.work.cores > 1:
             self.load_s[sort.row] *= [sort.work.cores if pool.is_cpu else 1 for pool in self._pools.all]

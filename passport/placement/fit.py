@@ -23,7 +23,9 @@ def misfit(work: Work, profile: Profile, lanes: int) -> str | None:
         return f"it offers {lanes} of the {work.cores} cores asked for"
     if kind == "gpu" and work.needs_cupy and not profile.has_cupy:
         return "CuPy is not installed on its node"
-    needed = max(work.memory_bytes, work.input_bytes * (_GPU_FOOTPRINT if kind == "gpu" and not work.forced else 0))
+    needed = max(
+        work.memory_bytes, work.input_bytes * (_GPU_FOOTPRINT if kind == "gpu" and not work.forced else 0)
+    )
     if needed > profile.memory_bytes:
         return f"it offers {profile.memory_bytes / 2**30:.3g} of the {needed / 2**30:.3g} GiB needed"
     return None

@@ -37,7 +37,13 @@ class LaneChanged(NamedTuple):
 
     lane: LaneId
     state: LaneState
-    open_s: float | None = None  # of a closed lane
+
+
+class LaneCost(NamedTuple):
+    """How long a lane would take to open."""
+
+    lane: LaneId
+    open_s: float
 
 
 class Capacity(NamedTuple):
@@ -46,6 +52,10 @@ class Capacity(NamedTuple):
     device_id: str
     lanes: int
     memory_bytes: float
+
+
+class OpenAll(NamedTuple):
+    """Open every lane, needed or not."""
 
 
 class Submitted(NamedTuple):
@@ -96,5 +106,5 @@ class Reject(NamedTuple):
     reason: str
 
 
-Event = DeviceUp | DeviceDown | LaneChanged | Capacity | Submitted | Withdrawn | Finished
+Event = DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll | Submitted | Withdrawn | Finished
 Instruction = Run | Open | Close | Reject

@@ -17,7 +17,7 @@ from passport.model.classes import size_class
 from passport.model.errors import one_line
 from passport.placement import messages as m
 from passport.placement.backlog import Backlog, Sort
-from passport.placement.fit import misfit, no_fit_message
+from passport.placement.fit import UNUSABLE, misfit, no_fit_message
 from passport.placement.lanes import BLOCKED, CLOSED, OPENING, READY, Lane, Pool, Pools
 from passport.placement.policy import Candidate, Earliest, Policy
 
@@ -45,10 +45,10 @@ class Planner:
         self.pools = Pools()
         self.backlog = Backlog(self.pools, self.estimator, self._permit)
         self._policy = policy or Earliest()
-        self._max_cpus = max_cpus
+        self.max_cpus = max_cpus
         self._idle_s = idle_s
         self._out: list[m.Instruction] = []
-        self._now = 0.0
+        self.now = 0.0
         self._fits: dict[Work, NDArray[np.bool_]] = {}
         self._refusal = ""  # of the policy, about the task it saw last
         self._devices_changed = False
@@ -66,14 +66,17 @@ class Planner:
 
     def handle(self, events: Iterable[m.Event], now: float) -> list[m.Instruction]:
         """Also call it with no events now and then: waiting changes what is best."""
-        self._now = now
+        self.now = now
         for event in events:
             self._HANDLERS[type(event)](self, event)
         self._settle_devices()
         if self.backlog.total and self.pools.all:
             self._steps += 1
             # A refresh costs as much as one decision for every few hundred estimates.
-            due = self._steps - self._refreshed_step > len(self.backlog.waiting) * (len(self.pools.all) + 8) // 256
+            due = (
+                self._steps - self._refreshed_step
+                > len(self.backlog.waiting) * (len(self.pools.all) + 8) // 256
+            )
             self._refreshed_step = self._steps if due else self._refreshed_step
             self.backlog.update(not self._streaming, due)
             self._open_lanes()
@@ -90,7 +93,7 @@ class Planner:
         """By device: why it cannot run the task, or None."""
         return {
             pool.profile.device_id: (pool.down if pool.gone else None)
-            or misfit(work, pool.profile, int(min(len(pool.lanes), self._max_cpus)))
+            or misfit(work, pool.profile, int(min(len(pool.lanes), self.max_cpus)))
             for pool in self.pools.all
         }
 
@@ -126,10 +129,10 @@ class Planner:
         self._drop(lane, run)
         self._finished_since_submit += 1
         self._streaming = self._streaming and self._finished_since_submit < 16
-        lane.until = self._now
+        lane.until = self.now
         if lane.runs:
             lane.until += lane.runs[0].predicted_s * len(lane.runs[0].tickets)
-            if lane.until - self._now < _PREFETCH_S:
+            if lane.until - self.now < _PREFETCH_S:
                 self._singles[lane] = None
         else:
             self._singles.pop(lane, None)
@@ -143,23 +146,32 @@ class Planner:
     def _lane_changed(self, event: m.LaneChanged) -> None:
         lane = self._lane(event.lane)
         unwanted = lane.pool.down or lane.pool.held + (lane.state is CLOSED) > lane.pool.most_lanes
-        if lane.pool.is_cpu and lane.state is not OPENING and self.pools.cpu_lanes >= self._max_cpus:
+        if lane.pool.is_cpu and lane.state is not OPENING and self.pools.cpu_lanes >= self.max_cpus:
             unwanted = True
-        lane.state, lane.until = event.state, self._now
-        lane.open_s = lane.open_s if event.open_s is None else event.open_s
+        lane.state, lane.until = event.state, self.now
         for run in lane.runs[:]:
             self._drop(lane, run)
         self._dismiss_guests(lane)
+        if lane.host:
+            lane.host.guests.remove(lane)
+            lane.host = None
         self._singles.pop(lane, None)
         if unwanted and event.state is READY:
             self._close(lane)
+        self.pools.recount(lane.pool)
+
+    def _lane_cost(self, event: m.LaneCost) -> None:
+        lane = self._lane(event.lane)
+        lane.open_s = event.open_s
         self.pools.recount(lane.pool)
 
     def _device_up(self, event: m.DeviceUp) -> None:
         profile = event.profile
         pool = self.pools.by_id.get(profile.device_id) or self.pools.add(profile)
         pool.profile, pool.down, pool.gone = profile, None, False
-        pool.lanes += [Lane((profile.device_id, n), pool, event.open_s) for n in range(len(pool.lanes), event.lanes)]
+        pool.lanes += [
+            Lane((profile.device_id, n), pool, event.open_s) for n in range(len(pool.lanes), event.lanes)
+        ]
         pool.most_lanes, pool.memory_bytes = event.lanes, profile.memory_bytes
         self.estimator.set_profile(pool.index, profile)
         self.pools.recount(pool)
@@ -177,11 +189,23 @@ class Planner:
         pool.most_lanes, pool.memory_bytes = min(event.lanes, len(pool.lanes)), event.memory_bytes
         self._shed(pool, pool.most_lanes)
 
+    def _open_all(self, event: m.OpenAll) -> None:
+        for pool in self.pools.all:
+            usable = pool.profile.state not in UNUSABLE
+            while (
+                usable
+                and pool in self.pools.openable
+                and not (pool.is_cpu and self.pools.cpu_lanes >= self.max_cpus)
+            ):
+                self._open(pool)
+
     _HANDLERS: dict[type, Callable[["Planner", Any], None]] = {  # noqa: RUF012
         m.Submitted: _submitted,
         m.Withdrawn: _withdrawn,
         m.Finished: _finished,
         m.LaneChanged: _lane_changed,
+        m.LaneCost: _lane_cost,
+        m.OpenAll: _open_all,
         m.DeviceUp: _device_up,
         m.DeviceDown: _device_down,
         m.Capacity: _capacity,
@@ -198,7 +222,7 @@ class Planner:
     def _dismiss_guests(self, lane: Lane) -> list[Lane]:
         guests, lane.guests = lane.guests, []
         for guest in guests:
-            guest.host, guest.until = None, self._now
+            guest.host, guest.until = None, self.now
         return guests
 
     # Which devices a task may take
@@ -215,7 +239,9 @@ class Planner:
             times = zip(self.estimator.profiles, *(column.tolist() for column in estimate()[:3]), strict=True)
             everyone = [Candidate(p.device_id, p.device_kind, p.node, *rest) for p, *rest in times]
             try:
-                chosen = set(self._policy.allow(work, [c for c, ok in zip(everyone, allowed, strict=True) if ok]))
+                chosen = set(
+                    self._policy.allow(work, [c for c, ok in zip(everyone, allowed, strict=True) if ok])
+                )
                 self._refusal = "the policy does not allow it"
             except Exception as error:
                 chosen, self._refusal = set(), f"the policy raised {one_line(error)}"
@@ -232,19 +258,25 @@ class Planner:
 
     def _reject_if_hopeless(self, sort: Sort) -> None:
         """With no device at all, tasks wait: an autoscaler may be about to add one."""
-        if sort.least_s == math.inf and not sort.allowed.any() and not all(pool.gone for pool in self.pools.all):
+        if (
+            sort.least_s == math.inf
+            and not sort.allowed.any()
+            and not all(pool.gone for pool in self.pools.all)
+        ):
             reasons = {device: why or self._refusal for device, why in self.reasons(sort.work).items()}
-            self._out.append(m.Reject(self.backlog.take(sort, sort.count), no_fit_message(sort.work, reasons)))
+            self._out.append(
+                m.Reject(self.backlog.take(sort, sort.count), no_fit_message(sort.work, reasons))
+            )
 
     # Waiting
 
     def _waits_s(self) -> Vector:
         """By device, until a lane that is ready or opening is free. A late one is thought half as far again."""
         pools = self.pools
-        ahead_s = pools.free_at - self._now
+        ahead_s = pools.free_at - self.now
         waits_s = np.where(pools.idle > 0, 0.0, np.maximum(ahead_s, -0.5 * ahead_s))
         if pools.opening.any():
-            ahead_s = pools.opened_at - self._now
+            ahead_s = pools.opened_at - self.now
             share = _OPENING_SHARE if self.backlog.total == 1 else 1
             waits_s = np.minimum(waits_s, np.maximum(share * ahead_s, -0.5 * share * ahead_s))
         return waits_s
@@ -260,7 +292,9 @@ class Planner:
         behind = backlog.total - max(float(spare[others].sum()), 1)
         if behind <= 0:
             return first_s
-        rate = float(((pools.ready + pools.opening)[others] / (backlog.counts @ backlog.load_s)[others]).sum())
+        rate = float(
+            ((pools.ready + pools.opening)[others] / (backlog.counts @ backlog.load_s)[others]).sum()
+        )
         return first_s + behind / backlog.total / rate
 
     def _accepts(self, sort: Sort, pool: Pool, delay_s: float = 0.0) -> bool:
@@ -286,7 +320,11 @@ class Planner:
 
     def _favourites(self, pool: Pool) -> list[Sort]:
         scores = self.backlog.rank[:, pool.index] + self.backlog.gate
-        return [self.backlog.waiting[row] for row in (-scores).argsort()[:_TRIES].tolist() if scores[row] > -np.inf]
+        return [
+            self.backlog.waiting[row]
+            for row in (-scores).argsort()[:_TRIES].tolist()
+            if scores[row] > -np.inf
+        ]
 
     def _start_one(self) -> bool:
         backlog = self.backlog
@@ -317,7 +355,7 @@ class Planner:
         if pool is None:
             return False
         busy = [lane.until for lane in crowded.lanes if lane.runs]
-        end_there_s = abs(max(busy, default=self._now) - self._now) + cost_s[crowded.index] * sort.count
+        end_there_s = abs(max(busy, default=self.now) - self.now) + cost_s[crowded.index] * sort.count
         return cost_s[pool.index] <= _TIE * end_there_s and self._start(sort, pool)
 
     def _has_room(self, sort: Sort, pool: Pool) -> bool:
@@ -328,12 +366,14 @@ class Planner:
         cores = sort.work.cores if pool.is_cpu else 1
         if not self._has_room(sort, pool):
             coming = [lane for lane in pool.lanes if lane.state in (READY, OPENING)]
-            while len(coming) < cores and pool in self.pools.openable and self.pools.cpu_lanes < self._max_cpus:
+            while (
+                len(coming) < cores and pool in self.pools.openable and self.pools.cpu_lanes < self.max_cpus
+            ):
                 coming.append(self._open(pool))
             pool.gathering = len(coming) >= cores > len(pool.idle)
             return False
         lane = pool.idle.pop()
-        pool.gathering, lane.until = False, self._now + CALL_S
+        pool.gathering, lane.until = False, self.now + CALL_S
         lane.guests = [pool.idle.pop() for _ in range(cores - 1)]
         self._send(sort, lane)
         for guest in lane.guests:
@@ -380,9 +420,13 @@ class Planner:
             if pool.down or pool.gathering or pool.held > pool.most_lanes or pool.idle:
                 continue
             for sort in self._favourites(pool)[:1]:
-                delay_s = abs(lane.until - self._now)
-                if self._is_plain(sort, pool) and delay_s < _PREFETCH_S and self._accepts(sort, pool, delay_s):
-                    lane.until = max(lane.until, self._now)
+                delay_s = abs(lane.until - self.now)
+                if (
+                    self._is_plain(sort, pool)
+                    and delay_s < _PREFETCH_S
+                    and self._accepts(sort, pool, delay_s)
+                ):
+                    lane.until = max(lane.until, self.now)
                     self._send(sort, lane)
 
     def _overdue_sorts(self) -> list[Sort]:
@@ -391,7 +435,9 @@ class Planner:
             pending = self._overdue or backlog.waiting.values()
             self._overdue = [s for s in pending if s.count and backlog.oldest(s) <= self._round_serial]
             # Those that cannot run for now must not hold up the next round.
-            if self._round_allowance < -4 * backlog.total - 64 or all(s.least_s == math.inf for s in self._overdue):
+            if self._round_allowance < -4 * backlog.total - 64 or all(
+                s.least_s == math.inf for s in self._overdue
+            ):
                 self._overdue = []
                 self._round_serial, self._round_allowance = backlog.serial, 2 * backlog.total + 32
         return self._overdue[:_TRIES]
@@ -401,13 +447,21 @@ class Planner:
         if self._steps % 4 or sort.count > self.pools.ready.sum() * 4 or not sort.timed.any():
             return False
         cost_s, function = self.backlog.cost_s[sort.row], id(sort.function)
-        affordable = np.flatnonzero(cost_s + self.pools.unless_idle - sort.least_s <= _EXPLORE_DOUBTED * self._unexplored_s)
+        affordable = np.flatnonzero(
+            cost_s + self.pools.unless_idle - sort.least_s <= _EXPLORE_DOUBTED * self._unexplored_s
+        )
         stalest, stalest_step, spent_s = None, self._steps - 8, 0.0
         for index in affordable[:: len(affordable) // 8 + 1].tolist():
             step = self._last_tried.get((function, index), -1)
-            doubted = not sort.timed[index] or index not in sort.function.offsets or self.estimator.pace[index] > 0
+            doubted = (
+                not sort.timed[index] or index not in sort.function.offsets or self.estimator.pace[index] > 0
+            )
             price_s = (cost_s[index] - sort.least_s) / (_EXPLORE_DOUBTED if doubted else _EXPLORE_KNOWN)
-            if step < stalest_step and price_s <= self._unexplored_s and self._has_room(sort, self.pools.all[index]):
+            if (
+                step < stalest_step
+                and price_s <= self._unexplored_s
+                and self._has_room(sort, self.pools.all[index])
+            ):
                 stalest, stalest_step, spent_s = self.pools.all[index], step, price_s
         if stalest is None:
             return False
@@ -421,12 +475,14 @@ class Planner:
         while pools.openable:
             entry_s = np.full(len(pools.all), np.inf)
             for pool in pools.openable:
-                if not pool.is_cpu or pools.cpu_lanes < self._max_cpus:
+                if not pool.is_cpu or pools.cpu_lanes < self.max_cpus:
                     entry_s[pool.index] = max(_OPENING_SHARE * pools.open_s[pool.index] - pool.forgone_s, 0)
             rows = np.fromiter(backlog.waiting, int)
             ends_s = backlog.cost_s[rows] + entry_s
             best, least_s = ends_s.argmin(axis=1), ends_s.min(axis=1)
-            order = [i for i in np.argsort(-backlog.rank[rows, best])[: 4 * _TRIES].tolist() if least_s[i] < np.inf]
+            order = [
+                i for i in np.argsort(-backlog.rank[rows, best])[: 4 * _TRIES].tolist() if least_s[i] < np.inf
+            ]
             if not order:
                 return
             spare = pools.idle + pools.opening
@@ -444,7 +500,7 @@ class Planner:
 
     def _open(self, pool: Pool) -> Lane:
         lane = min((lane for lane in pool.lanes if lane.state is CLOSED), key=lambda lane: lane.open_s)
-        lane.state, lane.until, pool.forgone_s = OPENING, self._now + lane.open_s, 0.0
+        lane.state, lane.until, pool.forgone_s = OPENING, self.now + lane.open_s, 0.0
         self._out.append(m.Open(lane.id))
         self.pools.recount(pool)
         return lane
@@ -468,7 +524,9 @@ class Planner:
         for pool in self.pools.all:
             pool.gathering = pool.gathering and bool(wanted[pool.index])
             if pool.held and not pool.gathering:
-                since = self._now - self._idle_s[not pool.is_cpu]
+                since = self.now - self._idle_s[not pool.is_cpu]
                 for lane in pool.lanes:
-                    if (lane.is_idle and lane.until < since) or (lane.state is BLOCKED and not wanted[pool.index]):
+                    if (lane.is_idle and lane.until < since) or (
+                        lane.state is BLOCKED and not wanted[pool.index]
+                    ):
                         self._close(lane)

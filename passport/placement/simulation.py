@@ -49,7 +49,9 @@ def simulate(
     outcome = Outcome([math.nan] * len(tasks), [None] * len(tasks))
     events: list[m.Event] = [m.DeviceUp(profile, lanes, open_s) for profile, lanes in devices]
     if not open_s:
-        events += [m.LaneChanged((p.device_id, n), m.LaneState.READY) for p, lanes in devices for n in range(lanes)]
+        events += [
+            m.LaneChanged((p.device_id, n), m.LaneState.READY) for p, lanes in devices for n in range(lanes)
+        ]
     arrivals, order = deque(enumerate(tasks)), count()
     agenda: list[tuple[float, int, m.Event]] = []
     free_at: dict[m.LaneId, float] = {}
@@ -70,7 +72,9 @@ def simulate(
                 free_at[lane] = end
                 heapq.heappush(agenda, (end, next(order), m.Finished(instruction, tuple(timings))))
             elif isinstance(instruction, m.Open):
-                heapq.heappush(agenda, (now + open_s, next(order), m.LaneChanged(instruction.lane, m.LaneState.READY)))
+                heapq.heappush(
+                    agenda, (now + open_s, next(order), m.LaneChanged(instruction.lane, m.LaneState.READY))
+                )
             elif isinstance(instruction, m.Reject):
                 outcome.rejected |= dict.fromkeys(instruction.tickets, instruction.reason)
         events = []

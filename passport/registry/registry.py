@@ -1,8 +1,9 @@
 """The one door through which sweeps enter a store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from passport.model.errors import StoreError
 from passport.model.records import Passport, Sweep, Trouble
@@ -49,6 +50,11 @@ class Registry:
         del self._open[sweep_id]
         entry.batch.publish(sweep)
         return sweep
+
+    def record_runs(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Keep what a Fleet learned of its functions."""
+        now = self.now()
+        writer.append(self.store.folder, "task_runs", ({**row, "recorded_at": now} for row in rows))
 
     def now(self) -> datetime:
         """Never earlier than anything stored, so a clock set back cannot reorder history."""

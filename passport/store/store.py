@@ -1,5 +1,6 @@
 """Reading the store."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -35,6 +36,10 @@ class Store:
     def is_empty(self) -> bool:
         listing = Listing.take(self.folder)
         return not listing.published and not listing.incoming
+
+    def version(self) -> str:
+        """Changes whenever a passport is added."""
+        return hashlib.sha256(repr(Listing.take(self.folder)).encode()).hexdigest()
 
     def sql(self, query: str, parameters: Sequence[Any] = ()) -> "pa.Table":
         """Run one read-only query. `?` stands for a parameter."""
