@@ -30,3 +30,6 @@ $(BIN)/python:
 .venv/installed-dev$(EXTRAS): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]'
 	touch $@
+
+configs/ray-token:
+	umask 077; $(PYTHON) -c 'import secrets; print(secrets.token_hex(32), end="")' > $@

@@ -100,7 +100,8 @@ class Arguments:
 
     def _facts(self, key: bytes) -> Facts:
         with self._lock:
-            facts = self._known[key] = self._known.pop(key, None) or Facts(key)
+            facts = self._known[key] = self._known.get(key) or Facts(key)
+            self._known.move_to_end(key)
             if len(self._known) > _MOST_KNOWN:
                 self._known.popitem(last=False)
         return facts

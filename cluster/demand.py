@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import ray
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from passport.cluster.remote import NODE_ID
 
@@ -24,7 +24,7 @@ class ClusterState(NamedTuple):
 
 
 def read_state() -> ClusterState:
-    state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    state = get_cluster_resource_state(internal_kv_get_gcs_client())
     groups = state.placement_group_load.placement_group_data
     wishes = {group.placement_group_id.hex() for group in groups if group.name.startswith(WISH_PREFIX)}
     demands = [_demand(entry.request, entry.count, None) for entry in state.pending_resource_requests]

@@ -18,7 +18,7 @@ def describe(ray_node: dict[str, Any]) -> Node:
     """Runs on the node. `ray_node` is its entry in `ray.nodes()`."""
     name, resources = host.node_name(), ray_node["Resources"]
     devices = [host.describe_cpu(name, resources["CPU"])] if resources.get("CPU") else []
-    tokens, faults = {}, []
+    tokens, faults = {}, list[str]()
     if count := int(resources.get("GPU", 0)):
         found, faults = _inventory()
         wanted = os.environ.get("CUDA_VISIBLE_DEVICES")

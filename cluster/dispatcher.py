@@ -163,10 +163,8 @@ class Dispatcher:
                     self.keeper.close(instruction.lane)
                 elif type(instruction) is m.Reject:
                     for job in instruction.tickets:
-                        self.ledger.fail(
-                            job,
-                            self.flights.out_of_memory.pop(job, None) or PlacementError(instruction.reason),
-                        )
+                        refusal = PlacementError(instruction.reason)
+                        self.ledger.fail(job, self.flights.out_of_memory.pop(job, refusal))
             if not self._events:
                 return
 

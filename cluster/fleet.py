@@ -96,7 +96,7 @@ class Fleet(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[Any]:
-        """Results in order. Lists are submitted whole; other iterables, even endless ones, as results are taken.
+        """Results in order. Lists are submitted whole; iterators, even endless ones, as results are taken.
 
         `buffersize` bounds the tasks under way. `chunksize` has no effect: tiny tasks are batched anyway.
         """
@@ -123,7 +123,7 @@ class Fleet(Executor):
         if wait:
             _join(dispatcher)
 
-    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:  # type: ignore[override]
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         if kind and issubclass(kind, KeyboardInterrupt):
             self._dispatcher.post(self._dispatcher.abort)
         self.shutdown()
@@ -240,7 +240,7 @@ def _join(dispatcher: Dispatcher) -> None:
 
 @atexit.register
 def _finish() -> None:
-    """As with other executors, submitted work is finished before Python exits, unless it exits on an error."""
+    """As with other executors, submitted work is finished before Python exits, unless on an error."""
     for dispatcher in list(_running):
         dispatcher.post(*((dispatcher.abort,) if hasattr(sys, "last_value") else (dispatcher.close, False)))
         _join(dispatcher)

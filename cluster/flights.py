@@ -210,7 +210,7 @@ class Flights:
         return tuple(timings)
 
     def crash(self, slot: Slot, cause: str) -> None:
-        """Its jobs wait for the node's next pulse, or they could spend their retries on its other dead lanes."""
+        """Its jobs wait for the node's next pulse, or they could spend their retries on other dead lanes."""
         for flight in list(slot.process.flights) if slot.process else ():
             self._end(flight)
             self._limbo.setdefault(slot.node.ray_node_id, []).extend((job, cause) for job in flight.jobs)

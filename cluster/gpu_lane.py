@@ -142,7 +142,7 @@ class GpuLane(CpuLane):
             return moved
         file, buffers, arrays = io.BytesIO(), list[pickle.PickleBuffer](), list[Any]()
 
-        class Mover(cloudpickle.CloudPickler):  # type: ignore[misc]
+        class Mover(cloudpickle.CloudPickler):
             def persistent_id(_, item: Any) -> int | None:
                 if (moved := self._move(item)) is None:
                     return None

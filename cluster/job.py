@@ -22,7 +22,8 @@ class _Trace(NamedTuple):
 
 class Job:
     __slots__ = (
-        "args", "depth", "faults", "future", "indirect", "kwargs", "output", "programs", "started", "task", "work",
+        "args", "depth", "faults", "future", "indirect", "kwargs", "output", "programs", "started", "task",
+        "work",
     )  # fmt: skip
 
     def __init__(

@@ -75,7 +75,8 @@ class Ledger:
         if job.output is not None and not job.started and job.future:
             job.started = True
             if not job.future.set_running_or_notify_cancel():
-                job.future.job = job.future = None
+                job.future.job = None
+                job.future = None
                 self.fail(job, CancelledError())
         return job.output is not None
 
@@ -125,7 +126,7 @@ class Ledger:
             self._due.popleft()
 
     def retry(self, job: Job, cause: str) -> None:
-        """After a fault. It runs alone from now on, so that a job which kills its lane takes no other along."""
+        """After a fault. It runs alone from now on, so that if it kills its lane it takes no other along."""
         if job.output is None:
             return
         job.faults += 1

@@ -131,7 +131,7 @@ class Neighbours:
             self._tell(m.Capacity(profile.device_id, lanes, memory))
 
     def wish(self, now: float, may_grow: bool) -> None:
-        """Keep unpinned reservations pending while a backlog lasts. `request_resources` would overwrite the user's."""
+        """Keep reservations pending while a backlog lasts. `request_resources` would overwrite the user's."""
         backlog, pools = self._planner.backlog, self._planner.pools
         starved = [sort for sort in backlog.waiting.values() if not (backlog.load_s[sort.row] @ pools.ready)]
         self._waiting_since = (self._waiting_since or now) if backlog.total else None

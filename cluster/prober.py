@@ -1,4 +1,4 @@
-"""The actor that measures one device. It is a process of its own, so a crash or a hang costs that device alone."""
+"""The actor that measures one device. A crash or a hang in it costs that device alone."""
 
 from collections.abc import Collection, Generator
 

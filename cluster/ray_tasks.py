@@ -30,7 +30,7 @@ class RayTask(Task):
             gpus = [str(token) for token in ray.get_gpu_ids()]
             return (ray.get_runtime_context().get_node_id(), gpus, time.perf_counter() - start), value
 
-        options = self.ray_options | {"num_returns": 2}
+        options: dict[str, Any] = {**self.ray_options, "num_returns": 2}
         if avoid and options.get("scheduling_strategy") in (None, "DEFAULT", "SPREAD"):
             options["label_selector"] = {NODE_ID: f"!in({','.join(avoid)})"} | (
                 options.get("label_selector") or {}

@@ -82,7 +82,7 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
 
 
 def reserve(resources: dict[str, float], node_id: str | None = None, name: str = "") -> PlacementGroup:
-    """Ask Ray for resources. Unlike an actor's own, they can be waited for, and given back, in milliseconds."""
+    """Ask Ray for resources. Unlike an actor's own, they are granted and given back in milliseconds."""
     selector: Any = [{NODE_ID: node_id}] if node_id else None
     return ray.util.placement_group([resources], name=name, bundle_label_selector=selector)
 

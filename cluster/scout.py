@@ -36,7 +36,7 @@ class Scout:
         return pulse
 
     def strangers(self, lanes: dict[str, int | None], excused: Collection[int]) -> dict[str, bool]:
-        """For each GPU, given with the process of our lane on it: whether anyone else holds a context there."""
+        """For each GPU, given with our lane's process: whether anyone else holds a context there."""
         found = {}
         for device_id, lane in lanes.items():
             users = [pid for pid in gpus.processes(device_id) if pid not in excused]

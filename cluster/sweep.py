@@ -124,7 +124,7 @@ class _Sweep:
             except PassportError as error:
                 silent[id_] = error
                 ray_node = self._ray_nodes[id_]
-                name = f"{ray_node['NodeManagerHostname']} ({ray_node['NodeManagerAddress']}, Ray node {id_[:8]})"
+                name = "{NodeManagerHostname} ({NodeManagerAddress}, Ray node {NodeID:.8})".format(**ray_node)
                 strangers.append(
                     self._registry.ask("known_node", id_) or Node(name=name, ray_node_id=id_, devices=())
                 )
@@ -212,7 +212,8 @@ class _Sweep:
 
 def _responds(node_id: str) -> bool:
     """Ray takes 15 s to mark a node dead."""
-    echo = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=on_node(node_id))(lambda: True)
+    options: dict[str, Any] = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": on_node(node_id)}
+    echo = ray.remote(**options)(lambda: True)
     try:
         return fetch(echo.remote(), 3)
     except ClusterError:

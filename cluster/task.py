@@ -102,7 +102,8 @@ class Task:
         if self._setup and not self._shipped_setup:
             self._shipped_setup.append(Shipper(self._setup).ship())
         setup = self._shipped_setup[0] if self._setup else None
-        programs, last, program = {}, None, None
+        programs: Programs = {}
+        last: Any = None
         for kind, function in self._variants.items():
             if function is not last:
                 shipper = self._shippers.get(id(function)) or self._shippers.setdefault(
@@ -110,7 +111,7 @@ class Task:
                 )
                 last, program = function, (shipper.ship(), setup, self.arrays)
             programs[kind] = program
-        return programs  # type: ignore[return-value]
+        return programs
 
     def blank_work(self) -> Work:
         """All that does not depend on the arguments."""
@@ -160,7 +161,7 @@ class Task:
         dtype = self.dtype or _DTYPES.get(
             str(getattr(largest, "dtype", "")).removeprefix("torch."), "float32"
         )
-        return Work(*blank[:3], dtype, None if size is None else float(size), sources, *blank[6:])
+        return Work._make((*blank[:3], dtype, None if size is None else float(size), sources, *blank[6:]))
 
 
 def _arrays(values: Iterable[Any], depth: int = 1) -> Iterator[Any]:

@@ -31,9 +31,8 @@ class Upkeep:
         self._tell = tell
         self._janitor = janitor
         self._share_gpus = share_gpus
-        self.profiles: dict[
-            str, Profile
-        ] = {}  # of live devices. Replaced, never changed: any thread may read it
+        # Of live devices. Replaced, never changed, so that any thread may read it.
+        self.profiles: dict[str, Profile] = {}
         self.lost_nodes: set[str] = set()
         self.connected = True
         self._occupied: dict[str, float] = {}  # GPU -> when an outsider was last seen on it
@@ -107,7 +106,7 @@ class Upkeep:
         member.gpu_lanes = {} if self._share_gpus else self._gpus_to_watch(member)
 
     def _gpus_to_watch(self, member: Member) -> dict[str, int | None]:
-        """A process on a GPU is an outsider only if we hold that GPU, or Ray has given out none of the node's."""
+        """A process on a GPU is an outsider only if we hold that GPU, or Ray has given out none there."""
         node_id = member.ray_node["NodeID"]
         all_free = self._free.get(node_id, {}).get("GPU", 0) >= member.ray_node["Resources"].get("GPU", 0)
         return {
@@ -151,7 +150,7 @@ class Upkeep:
         )
 
     def shunned_nodes(self) -> list[str]:
-        """Where Ray must not run a task for us: it chooses the device, so one bad device rules out its node."""
+        """Where Ray must not run a task for us. It chooses the device, so a bad one rules out its node."""
         roster = self._dispatcher.roster
         return [
             node_id

@@ -1,4 +1,4 @@
-"""The contract between the prober and a backend. A package adds one under the entry point `passport.backends`."""
+"""The contract between the prober and a backend. The entry point `passport.backends` adds one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol

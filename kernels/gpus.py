@@ -57,9 +57,8 @@ def discover() -> Inventory:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             parts = [_describe(part, handle) for part in _mig_slices(handle)]
             slices += parts
-            cards.append(
-                parts[0] if parts else _describe(handle, handle)
-            )  # CUDA's index gives the first slice
+            # CUDA's index gives the first slice.
+            cards.append(parts[0] if parts else _describe(handle, handle))
         except nvml.NVMLError as error:
             faults.append(f"GPU {index} does not answer: {error}")
     # CUDA puts the fastest card first. Among equal cards that is NVML's order too.
@@ -71,7 +70,7 @@ def discover() -> Inventory:
 
 
 def select_visible(cards: Sequence[Device], slices: Sequence[Device], wanted: str | None) -> list[Device]:
-    """Apply CUDA_VISIBLE_DEVICES as CUDA does: indices or UUID prefixes, up to the first that is not valid."""
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: indices or UUID prefixes, up to the first invalid one."""
     if wanted is None:
         return list(cards)
     chosen: list[Device] = []

@@ -37,7 +37,7 @@ class HostSession:
         """What decides the speed of the CPU kernels, other than the CPU."""
         # SciPy may have loaded a BLAS of its own.
         found = ThreadpoolController().select(user_api="blas").info()
-        blas = min(found, key=lambda info: "scipy.libs" in info["filepath"], default={})
+        blas: dict[str, Any] = min(found, key=lambda info: "scipy.libs" in info["filepath"], default={})
         return {
             "python": platform.python_version(),
             "os": f"{platform.system()} {platform.release()}",

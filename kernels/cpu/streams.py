@@ -213,7 +213,7 @@ def _scan_round(
     """
     threads = sums.shape[1]
     for part in prange(threads):
-        start = base + np.intp(part) * step
+        start: Any = base + np.intp(part) * step
         stop, ahead = min(start + step, x.size), threads * step
         fused = start >= 0 and stop + ahead <= x.size
         coming = 0.0

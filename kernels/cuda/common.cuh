@@ -1,5 +1,6 @@
-// Put in front of every source. T is float or double, and THREADS the size of a block.
+// Put in front of every source. REAL is float or double, and THREADS the size of a block.
 
+typedef REAL T;  // a macro named T would break NVRTC's own templates
 typedef long long index_t;
 constexpr int LANES = 16 / sizeof(T);
 constexpr int WARPS = THREADS / 32;

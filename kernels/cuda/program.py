@@ -28,7 +28,7 @@ class Program:
         return f"{self.defines}\n{self.source}"
 
     def options(self, dtype: str) -> tuple[str, ...]:
-        return ("--std=c++17", f"-DT={C_TYPES[dtype]}", *(f"-D{k}={v}" for k, v in self.defines.items()))
+        return ("--std=c++17", f"-DREAL={C_TYPES[dtype]}", *(f"-D{k}={v}" for k, v in self.defines.items()))
 
     def blocks(self, items: int, each: int = 1) -> int:
         """Enough blocks for `items`, at `each` for every thread."""

@@ -1,6 +1,5 @@
 """The `passport` command. Each command imports what it needs when it runs, to keep start-up short."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -22,12 +21,7 @@ for command in (measure.sweep, query.fastest, query.show, query.sql):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        try:
-            app(arguments, prog_name="passport")
-        finally:
-            sys.stdout.flush()
+        app(arguments, prog_name="passport")
     except PassportError as error:
         print(f"passport: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except BrokenPipeError:  # the reader has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -45,14 +45,12 @@ def sweep(
 
         with live_progress() as progress:
             result = run_sweep(head, chosen, node or [], progress=progress)
-        fastest = head.ask("read", "rows", ["FROM fastest"])
-    print_rows(*fastest, format, FASTEST_COLUMNS)
+        names, rows = head.ask("read", "rows", ["FROM fastest"])
+    print_rows(names, rows, format, FASTEST_COLUMNS)
     note(
         f"Sweep {result.sweep_id}: {result.nodes} node(s), stored at {result.store_host}:{result.store_path}"
     )
     for trouble in result.troubles:
-        note(
-            f"{trouble.status}: {trouble.node}{f' ({trouble.device_id})' if trouble.device_id else ''}: {trouble.reason}"
-        )
+        note(str(trouble))
     if result.troubles:
         raise typer.Exit(FOUND_TROUBLE)

@@ -3,8 +3,10 @@
 import csv
 import json
 import math
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
@@ -16,6 +18,16 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
+@contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@_until_the_reader_leaves()
 def print_rows(
     names: Sequence[str], rows: Sequence[Sequence[Any]], format: Format, brief: Sequence[str] = ()
 ) -> None:
@@ -33,6 +45,7 @@ def print_rows(
         )
 
 
+@_until_the_reader_leaves()
 def print_table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Aligned columns. On a terminal too narrow for them, one block for each row: nothing is ever cut."""
     from shutil import get_terminal_size

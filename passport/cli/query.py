@@ -35,8 +35,8 @@ def sql(
 ) -> None:
     """Run a read-only SQL query over the store's views."""
     with reading(store, address) as source:
-        answer = source.rows(query)
-    print_rows(*answer, format)
+        names, rows = source.rows(query)
+    print_rows(names, rows, format)
 
 
 def fastest(

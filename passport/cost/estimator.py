@@ -108,7 +108,7 @@ class Estimator:
     def observe(
         self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float
     ) -> None:
-        """Learn from `runs` tasks that computed for `seconds` each. `cold` marks a lane's first of that sort."""
+        """Learn from `runs` tasks that computed for `seconds` each. `cold`: a lane's first of a sort."""
         profile, function, size = self.profiles[index], self.function(work), _size(work)
         base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores) * profile.slowdown
         base_s += _CALL_S[profile.device_kind]

@@ -52,7 +52,7 @@ class Probe(Table):
             raise unknown(f"{entry.name} op", op, entry.ops)
         if self.shapes and op != "gemm":
             raise UsageError(f"only gemm takes shapes; give {op} sizes")
-        sizes = (*self.sizes, *self.shapes) or (entry.reference_size,)
+        sizes: tuple[Any, ...] = (*self.sizes, *self.shapes) or (entry.reference_size,)
         return [make_problem(entry.name, op, dtype, size) for dtype in self.dtypes for size in sizes]
 
 

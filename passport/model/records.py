@@ -124,6 +124,9 @@ class Trouble(Record):
     status: Status
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.node}{f' ({self.device_id})' if self.device_id else ''}: {self.reason}"
+
 
 class Sweep(Record):
     sweep_id: str

@@ -199,7 +199,7 @@ class Planner:
             ):
                 self._open(pool)
 
-    _HANDLERS: dict[type, Callable[["Planner", Any], None]] = {  # noqa: RUF012
+    _HANDLERS: dict[type, Callable[["Planner", Any], None]] = {
         m.Submitted: _submitted,
         m.Withdrawn: _withdrawn,
         m.Finished: _finished,
@@ -271,7 +271,7 @@ class Planner:
     # Waiting
 
     def _waits_s(self) -> Vector:
-        """By device, until a lane that is ready or opening is free. A late one is thought half as far again."""
+        """By device, until a ready or opening lane is free. A late one is thought half as far again."""
         pools = self.pools
         ahead_s = pools.free_at - self.now
         waits_s = np.where(pools.idle > 0, 0.0, np.maximum(ahead_s, -0.5 * ahead_s))
@@ -282,7 +282,7 @@ class Planner:
         return waits_s
 
     def _end_by_waiting_s(self, sort: Sort, below_s: float, waits_s: Vector, spare: Vector) -> float:
-        """When the last task of a sort would end, were the queue left to devices that take less than `below_s`."""
+        """When a sort's last task would end, were the queue left to devices quicker than `below_s`."""
         backlog, pools = self.backlog, self.pools
         cost_s = backlog.cost_s[sort.row]
         others = np.flatnonzero((cost_s < below_s) & (waits_s < np.inf))

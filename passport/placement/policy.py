@@ -21,7 +21,7 @@ class Candidate(NamedTuple):
 
 class Policy(Protocol):
     def allow(self, work: Work, candidates: Sequence[Candidate]) -> Collection[str]:
-        """The ids of the devices that may take the task. Asked once for each sort of task, not for each task."""
+        """The ids of the devices that may take the task. Asked once for each sort of task."""
 
 
 class Earliest:

@@ -65,7 +65,7 @@ class Database:
         self._defined: set[str] = set()
 
     def need(self, name: str) -> None:
-        """Define a relation, after those that it reads. Binding them all would cost more than most queries."""
+        """Define a relation, after those that it reads. Binding all would cost more than most queries."""
         if name in self._defined:
             return
         self._defined.add(name)

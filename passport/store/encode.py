@@ -25,7 +25,7 @@ def schema(table: str) -> pa.Schema:
     with duckdb.connect() as connection:
         connection.execute("SET TimeZone = 'UTC'")
         connection.execute(Path(__file__).with_name("tables.sql").read_text("utf-8"))
-        return connection.execute(f"FROM {table}_schema").to_arrow_table().schema
+        return connection.sql(f"FROM {table}_schema").to_arrow_table().schema
 
 
 def table_of(table: str, rows: Iterable[Mapping[str, Any]]) -> pa.Table:

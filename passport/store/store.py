@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Rows = tuple[list[str], list[tuple[Any, ...]]]  # column names, and rows
 _CATALOGUE_WORDS = {"show", "information_schema", "duckdb_views", "duckdb_columns", "pragma"}
+_MAY_WRITE = re.compile(rb'copy\b|"?(?:query|json_execute_serialized_sql|enable_\w+)"?(?=\s*[(/-])', re.I)
 _ATTEMPTS = 20
 
 
@@ -73,13 +74,13 @@ class Store:
 
     def _query(self, query: str, parameters: Sequence[Any], fetch: Callable[[Any], T]) -> T:
         def run(database: Database) -> T:
-            _check_read_only(database.connection.extract_statements(query))
+            _check_read_only(query, database.connection.extract_statements(query))
             words = set(re.findall(r"\w+", query.lower()))
             for view in PUBLIC_VIEWS:
                 if view in words or words & _CATALOGUE_WORDS:
                     database.need(view)
             database.seal()
-            return fetch(database.connection.execute(query, parameters))
+            return fetch(database.connection.sql(query, params=parameters))
 
         try:
             return self.read(run)
@@ -93,11 +94,16 @@ class Store:
             raise QueryError(_summary(error)) from error
 
 
-def _check_read_only(statements: list[Any]) -> None:
+def _check_read_only(query: str, statements: list[Any]) -> None:
     if len(statements) != 1:
         raise QueryError(f"give one SQL query, not {len(statements)}")
     if statements[0].type not in (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN):
         raise QueryError(f"the store is read-only in SQL: {statements[0].type.name} is refused")
+    # DuckDB lets a query write any file that it may read, and counts a COPY inside WITH as a SELECT.
+    text = query.encode()
+    for start, _ in duckdb.tokenize(query):
+        if found := _MAY_WRITE.match(text, start):
+            raise QueryError(f"the store is read-only in SQL: {found[0].decode().upper()} is refused")
 
 
 def _summary(error: Exception) -> str:

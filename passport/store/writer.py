@@ -107,7 +107,7 @@ def _gather(folder: LocalFolder, batch: str) -> dict[str, pa.Table]:
     try:
         with database.connection as connection:
             return {
-                name: connection.execute(database.prepare(query)).to_arrow_table().cast(schema(name))
+                name: connection.sql(database.prepare(query)).to_arrow_table().cast(schema(name))
                 for name, query in queries.items()
             }
     except duckdb.Error as error:

@@ -1,0 +1,101 @@
+"""The seeded task lists of the scheduler's benchmarks. Each body runs on NumPy and on CuPy arrays."""
+
+import math
+import random
+
+import numpy as np
+
+
+def gemm(x):
+    a = x.reshape(math.isqrt(x.size), -1)
+    return float(abs((a @ a)[::16]).mean())
+
+
+def fft(x):
+    return float(abs(np.fft.fft(x)[::64]).mean())
+
+
+def total(x):
+    return float(x.sum()) / x.size + 1
+
+
+def axpb(x):
+    return float((1.5 * x + 0.25)[::64].mean())
+
+
+def stencil(x):
+    return float(abs((x[:-2] - 2 * x[1:-1] + x[2:])[::64]).mean())
+
+
+def scan(x):
+    return float(np.cumsum(x)[-1]) / x.size + 1
+
+
+def pairs(x):
+    points = x.reshape(-1, 3)
+    squares = sum((points[:, None, axis] - points[None, :, axis]) ** 2 for axis in range(3))
+    return float((1 / np.sqrt(squares + 0.01)).mean())
+
+
+CLASS_OF = {
+    gemm: "dense_linear",
+    fft: "fft",
+    total: "reduction",
+    axpb: "elementwise",
+    stencil: "stencil",
+    scan: "scan",
+    pairs: "all_pairs",
+}
+# Sizes are in each class's unit.
+MIXES = {
+    "main": {
+        gemm: (256, 4096),
+        fft: (2**16, 2**23),
+        total: (2**18, 2**26),
+        axpb: (2**18, 2**25),
+        stencil: (2**18, 2**25),
+        scan: (2**16, 2**24),
+        pairs: (256, 3072),
+    },
+    # Not used for tuning.
+    "other": {
+        gemm: (700, 1500, 3000),
+        fft: (2**19, 2**21),
+        total: (10**6, 2 * 10**7),
+        stencil: (5 * 10**6,),
+        scan: (10**5, 6 * 10**6),
+        pairs: (1000, 2000, 4500),
+    },
+}
+
+
+def elements(body, size):
+    return size**2 if body is gemm else 3 * size if body is pairs else size
+
+
+def mixed(mix, each, seed=1):
+    tasks = [(body, size) for body, sizes in MIXES[mix].items() for size in sizes] * each
+    random.Random(seed).shuffle(tasks)
+    return tasks
+
+
+def product(n, seed):
+    """GEMM, where new vector units count."""
+    a = np.random.default_rng(seed).random((n, n), np.float32)
+    return float((a @ a)[0].mean())
+
+
+def branchy(steps, seed):
+    """Plain Python, where they do not."""
+    state, count = seed + 1, 0
+    for _ in range(steps):
+        state = (state * 1103515245 + 12345) & 0x7FFFFFFF
+        if state & 0x100:
+            count += 1
+    return count
+
+
+def gemm_and_branchy(n, steps, each=40, seed=1):
+    tasks = [(body, size, i) for body, size in ((product, n), (branchy, steps)) for i in range(each)]
+    random.Random(seed).shuffle(tasks)
+    return tasks

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import ray
+
+import passport
+from tests.cluster.conftest import needs_x86
+from tests.panels import TINY
+from tests.passports import column
+
+
+@passport.task("dense_linear")
+def square(x):
+    return x @ x
+
+
+@needs_x86
+def test_the_node_with_newer_instructions_wins_and_gets_a_lone_gemm(unlike, swept, cli):
+    # The gap is fourfold or more, and each side is a median.
+    assert [row["node"] for row in cli.json("fastest", "dense_linear")] == ["new"]
+    x = np.random.default_rng(0).random((1024, 1024), np.float32)
+    with passport.Fleet() as fleet:
+        future = fleet.submit(square, x)
+        np.testing.assert_allclose(future.result(), x @ x, rtol=1e-4)
+    assert (future.placement.node, future.placement.device_kind) == ("new", "cpu")
+    assert future.placement.predicted_s > 0 and future.placement.actual_s > 0
+
+
+def test_a_passport_describes_its_node(unlike, swept):
+    assert unlike.swept.ok and unlike.swept.nodes == 2
+    (row,) = swept.records("FROM passports WHERE node = 'new'")
+    assert (row["cores"], row["ray_node_id"]) == (1, unlike.nodes["new"].ray_node_id)
+    assert row["isa"] and row["memory_bytes"] and row["copy_bytes_per_s"]
+    assert row["versions"]["numpy"] == np.__version__ and row["labels"]["name"] == "new"
+
+
+def test_a_busy_node_is_reported_and_keeps_its_rank(unlike, swept):
+    before = column(swept, "SELECT node FROM fastest")
+    holder = ray.remote(num_cpus=1, resources={"special": 1})(type("Holder", (), {})).remote()
+    ray.get(holder.__ray_ready__.remote())
+    result = passport.sweep(TINY)
+    ray.kill(holder)
+    assert [(t.node, t.status) for t in result.troubles] == [("new", "busy")]
+    assert column(swept, "SELECT DISTINCT node FROM latest WHERE size = 64") == ["old"]
+    assert column(swept, "SELECT node FROM fastest") == before
+
+
+def test_one_node_by_name_from_the_command_line(unlike, store, cli):
+    options = ["--address", unlike.address, "--store", store.path, "--panel", "quick", "--class", "FFT"]
+    assert [row["node"] for row in cli.json("sweep", "--node", "new", *options)] == ["new"]
+    assert "Did you mean 'new'" in cli("sweep", "--node", "neww", *options, code=2).stderr
+
+
+def test_queries_through_the_cluster(unlike, swept, cli):
+    assert cli.json("sql", "SELECT count(*) AS n FROM devices", "--address", unlike.address) == [{"n": 2}]
+    assert "syntax error" in cli("sql", "SELEC", "--address", unlike.address, code=2).stderr
+
+
+def test_a_store_that_cannot_be_written_is_named(unlike, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(passport.PassportError, match="file"):
+        passport.sweep(TINY, store=tmp_path / "file")

@@ -1,0 +1,90 @@
+"""A head with no CPUs, a sound node, and nodes that are not."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import passport
+from tests.clusters import ROOT, Cluster, eventually
+from tests.panels import TINY
+from tests.passports import column
+from tests.plugins import faulty
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    with Cluster() as cluster:
+        cluster.fault = faulty.install(folder)
+        cluster.add("head", cpus=0)
+        cluster.add("sound")
+        cluster.add("sick", env={"PYTHONPATH": f"{folder}:{ROOT}", "FAULT_FILE": str(cluster.fault)})
+        cluster.connect()
+        yield cluster
+
+
+def outcome(store, result):
+    assert column(store, "SELECT DISTINCT status FROM measurements WHERE node = 'sound'") == ["ok"]
+    (trouble,) = result.troubles
+    assert trouble.node == "sick"
+    return trouble
+
+
+def test_a_crash_in_a_probe_exits_3_and_names_the_cell(cluster, store, cli, tmp_path):
+    cluster.fault.write_text("crash")
+    (tmp_path / "p.toml").write_text(
+        '[[probe]]\nclass = "dense_linear"\nsizes = [64]\nfamilies = ["portable"]'
+    )
+    done = cli("sweep", "--panel", "p.toml", "--address", cluster.address, "--store", store.path, code=3)
+    assert "failed: sick" in done.stderr and "crashed at: gemm float32 64x64x64 (faulty k)" in done.stderr
+    assert column(store, "SELECT DISTINCT node FROM latest") == ["sound"]
+
+
+def test_a_hang_ends_at_the_deadline(cluster, store):
+    cluster.fault.write_text("hang")
+    start = time.monotonic()
+    trouble = outcome(store, passport.sweep(TINY, store=store, deadline_s=20))
+    assert trouble.status == "timeout" and "faulty" in trouble.reason
+    assert time.monotonic() - start < 30
+
+
+def test_a_node_that_dies_is_reported_and_stops_winning(cluster, store):
+    cluster.fault.write_text("")
+    assert passport.sweep(TINY, store=store).ok
+    cluster.fault.write_text("hang")
+
+    def kill():
+        eventually(lambda: cluster.fault.read_text() == "hanging", 60)
+        cluster.nodes["sick"].signal(signal.SIGKILL)
+
+    threading.Thread(target=kill).start()
+    assert outcome(store, passport.sweep(TINY, store=store, deadline_s=60)).reason == "the node died"
+    assert column(store, "SELECT state FROM devices ORDER BY node") == ["missing", "healthy"]
+
+
+def environment_without(folder, *names):
+    """A Python that has this one's libraries, less this package and `names`."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    site = next(folder.glob("lib/*/site-packages"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(name in entry.name for name in ("passport", *names)):
+            os.symlink(entry, site / entry.name)
+    python = folder / "bin/python"
+    assert subprocess.run([python, "-I", "-c", "import passport"], capture_output=True).returncode
+    return python
+
+
+def test_workers_need_only_the_dependencies(cluster, store, tmp_path):
+    for name, lacking in (("bare", ()), ("lacking", ("numba",))):
+        cluster.add(name, python=environment_without(tmp_path / name, *lacking), env={"PYTHONPATH": ""})
+    result = passport.sweep(TINY, nodes=["bare", "lacking"], store=store)
+    assert column(store, "SELECT DISTINCT node FROM latest") == ["bare"]
+    (trouble,) = result.troubles
+    assert trouble.node == "lacking" and "'numba' is not installed" in trouble.reason

@@ -1,0 +1,51 @@
+import json
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.clusters import isolate
+
+HOME = isolate()
+
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    from passport.kernels import gpus
+
+    if not (find_spec("cupy") and gpus.discover().visible):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture
+def store(tmp_path):
+    from passport import Store
+
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command, and checks its exit code."""
+
+    def run(*arguments, code=0, **options):
+        command = [sys.executable, "-m", "passport", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, **options)
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    run.json = lambda *arguments, **options: json.loads(run(*arguments, "--format", "json", **options).stdout)
+    return run

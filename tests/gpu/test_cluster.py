@@ -1,0 +1,174 @@
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import ray
+
+import passport
+from passport.model.classes import CLASSES
+from tests.clusters import Cluster, eventually
+from tests.panels import TINY
+from tests.passports import column
+
+pytestmark = pytest.mark.gpu
+BOTH = ("cpu", "gpu")
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = passport.Store(tmp_path_factory.mktemp("store"))
+    with Cluster() as cluster:
+        cluster.add("box", "--object-store-memory=4000000000", cpus=4, gpus=1)
+        cluster.connect()
+        assert passport.sweep("quick", store=store).troubles == ()
+        yield store
+
+
+@pytest.fixture(scope="class")
+def fleet(store):
+    with passport.Fleet(store=store, idle_s=300) as fleet:
+        fleet.warm()
+        yield fleet
+
+
+def on_gpu(function, **settings):
+    return passport.task(devices="gpu", **settings)(function)
+
+
+def test_all_classes_are_verified_on_both_devices(store):
+    rows = store.rows("SELECT DISTINCT kernel_class, device_kind FROM latest WHERE status = 'ok'")[1]
+    assert set(rows) == {(name, kind) for name in CLASSES for kind in BOTH}
+    (gpu,) = store.records("FROM passports WHERE device_kind = 'gpu'")
+    assert gpu["driver_version"] and gpu["temperature_c"] and gpu["versions"]["cupy"]
+
+
+class TestLanes:
+    def test_tiny_goes_to_the_cpu_and_large_to_the_gpu(self, fleet):
+        @passport.task("fft", devices=BOTH)
+        def spectrum(x):
+            return np.abs(np.fft.fft(x))
+
+        for size, kind in ((64, "cpu"), (2**24, "gpu")):
+            x = np.random.default_rng(0).random(size, np.float32) - 0.5
+            future, right = fleet.submit(spectrum, x), spectrum(x)
+            result = future.result()
+            assert (future.placement.device_kind, type(result), result.dtype) == (
+                kind,
+                np.ndarray,
+                right.dtype,
+            )
+            assert np.abs(result - right).max() < 1e-5 * right.max()
+
+    def test_results_have_the_same_types_on_either_device(self, fleet):
+        @passport.task(devices=BOTH)
+        def summary(x, named):
+            return {"sum": x.sum(), "parts": (x[::2] + 1, [named["y"].T * 2]), "empty": x[:0]}
+
+        x = np.asfortranarray(np.arange(600_000, dtype=np.int32).reshape(600, 1000))
+        cpu, gpu = (fleet.submit(summary.options(device=d), x, named={"y": x[:, ::3]}).result() for d in BOTH)
+        np.testing.assert_equal(gpu, cpu)
+        assert (type(gpu["sum"]), type(gpu["parts"][1][0])) == (type(cpu["sum"]), np.ndarray)
+
+    def test_writing_to_an_argument_does_not_reach_the_cache(self, fleet):
+        @on_gpu
+        def vandal(x, how):
+            before = float(x.sum())
+            if how == 0:
+                x += 1
+            elif how == 1:
+                x[5:].view("uint8").fill(3)
+            else:
+                np.negative(x, out=x)
+            return before
+
+        ref = ray.put(np.ones(2**20, np.float32))
+        assert {f.result() for f in [fleet.submit(vandal, ref, i % 3) for i in range(30)]} == {2**20}
+
+    def test_memory_that_ray_reuses_is_read_anew(self, fleet):
+        total = on_gpu(lambda x: float(x.sum()))
+        for value in range(12):
+            assert fleet.submit(total, np.full(2**22 + value * 5000, value, np.float64)).result() == value * (
+                2**22 + value * 5000
+            )
+
+    def test_a_variant_and_a_pipeline(self, fleet):
+        @passport.task("elementwise")
+        def step(x):
+            return x + 1
+
+        @step.gpu
+        def _(x):
+            return x + 2
+
+        future = np.zeros(2**20, np.float32)
+        for device in ("gpu", "gpu", "cpu", "gpu"):
+            future = fleet.submit(step.options(device=device), future)
+        assert (future.result() == 7).all()
+
+    def test_cpu_lanes_see_no_gpu(self, fleet):
+        assert fleet.submit(lambda: __import__("cupy").is_available()).result() is False
+
+    def test_out_of_memory_is_retried_elsewhere(self, fleet):
+        @passport.task("dense_linear", devices=BOTH, size=8192)
+        def greedy(x):
+            if not isinstance(x, np.ndarray):
+                __import__("cupy").empty(2**40, "uint8")
+            return "done"
+
+        future = fleet.submit(greedy, np.ones(4))
+        assert (future.result(), future.placement.device_kind) == ("done", "cpu")
+        with pytest.raises(MemoryError):
+            fleet.submit(greedy.options(device="gpu"), np.ones(4)).result()
+
+    def test_pytorch(self, fleet):
+        torch = pytest.importorskip("torch")
+
+        @passport.task(
+            devices=BOTH, setup=lambda device: torch.full((8,), 2.0, device=device), arrays="torch"
+        )
+        def scale(weights, x):
+            return x * weights, x.device.type
+
+        for device, name in (("cpu", "cpu"), ("gpu", "cuda")):
+            result, where = fleet.submit(scale.options(device=device), np.ones(8, np.float32)).result()
+            assert (result.tolist(), result.device.type, where) == ([2] * 8, "cpu", name)
+
+    def test_a_task_that_breaks_the_context_fails_alone(self, fleet):
+        @on_gpu
+        def wild():
+            import cupy
+
+            cupy.RawKernel('extern "C" __global__ void k() { *(int*)8 = 1; }', "k")((1,), (1,), ())
+
+        total = on_gpu(lambda x: int(x.sum()))
+        broken, others = fleet.submit(wild), [fleet.submit(total, np.arange(n)) for n in range(5)]
+        assert "illegal" in str(broken.exception()).lower()
+        assert [future.result() for future in others] == [0, 0, 1, 3, 6]
+
+
+@contextmanager
+def outsider():
+    script = (
+        "import cupy\nx = cupy.ones((4096, 4096), 'f')\nprint(flush=True)\nwhile True: (x @ x).sum().get()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+def test_a_gpu_in_use_outside_ray_is_left_alone(store):
+    big = passport.task("dense_linear", devices=BOTH, size=16384)(lambda: 1)
+    eventually(lambda: ray.available_resources().get("GPU"))
+    with passport.Fleet(store=store) as fleet:
+        with outsider():
+            (trouble,) = passport.sweep(TINY, store=store).troubles
+            assert trouble.status == "busy" and "outside Ray" in trouble.reason
+            assert "gpu" in column(store, "SELECT device_kind FROM fastest")
+            future = fleet.submit(big)
+            assert (future.result(), future.placement.device_kind) == (1, "cpu")
+        assert fleet.submit(big.options(device="gpu")).result(60) == 1

@@ -1,0 +1,61 @@
+"""Made-up passports, for tests of what happens after measuring."""
+
+from passport.model.classes import CLASSES, make_problem
+from passport.model.records import Cell, Device, DeviceReport, Health, Measurement, Passport
+from passport.registry import Registry
+
+
+def cell(kernel_class="fft", size=None, kernel="k", revision="r1", threads=1, dtype="float32"):
+    entry = CLASSES[kernel_class]
+    problem = make_problem(kernel_class, entry.ops[0], dtype, size or entry.reference_size)
+    return Cell(problem, "cpu", kernel, revision, threads)
+
+
+def measured(latency_s, *key, spread_s=0.0, error=0.0, shared=False, **named):
+    """`latency_s` may be a status instead."""
+    if isinstance(latency_s, str):
+        return Measurement(cell(*key, **named), latency_s, "made up")
+    return Measurement(
+        cell(*key, **named),
+        "ok",
+        None,
+        latency_s,
+        latency_s,
+        spread_s,
+        5,
+        1 / latency_s,
+        "GB/s",
+        error,
+        shared,
+    )
+
+
+def report(device_id, *measurements, kind="cpu", model="m", health=None, versions=None, **facts):
+    facts = ({"cores": 1} if kind == "cpu" else {}) | facts
+    worst = next((m.status for m in measurements if m.status != "ok"), "ok")
+    return DeviceReport(
+        device=Device(device_id=device_id, device_kind=kind, device_model=model, **facts),
+        status=worst,
+        reason=None if worst == "ok" else "made up",
+        measurements=measurements,
+        health=Health(**health or {}),
+        versions=versions or {},
+    )
+
+
+def passport(sweep, node, *reports, **facts):
+    return Passport(sweep_id=sweep.sweep_id, node=node, reports=reports, **facts)
+
+
+def record(store, nodes, whole=True, registry=None):
+    """One sweep. `nodes` maps a name to its reports, or to the FFT latency of its one device."""
+    registry = registry or Registry(store)
+    sweep = registry.open("made-up", whole_cluster=whole)
+    for name, given in nodes.items():
+        reports = given if isinstance(given, list) else [report(f"{name}/cpu", measured(given))]
+        registry.push(passport(sweep, name, *reports))
+    return registry.close(sweep.sweep_id)
+
+
+def column(store, query, *parameters):
+    return [row[0] for row in store.rows(query, parameters)[1]]

@@ -1,0 +1,95 @@
+import itertools
+
+import pytest
+
+from passport.kernels import catalogue, host, timing
+from passport.kernels.probe import Prober
+from passport.model.classes import CLASSES
+from passport.model.panel import BUILT_IN, load_panel
+from passport.model.records import Device
+from tests.panels import TINY, every_kernel, panel
+from tests.plugins import faulty
+
+CPU = host.describe_cpu("here")
+
+
+def test_every_cpu_kernel_is_right_at_awkward_sizes():
+    measurements = Prober(CPU, every_kernel(), 200).run().measurements
+    assert [m for m in measurements if m.status not in ("ok", "not_probed")] == []
+    ran = {(m.cell.problem.op, m.cell.kernel) for m in measurements if m.status == "ok"}
+    kernels = catalogue.backends("cpu")["cpu"].kernels()
+    assert ran == {(k.spec.op, k.spec.name) for k in kernels if k.spec.family != "tiled"}
+    assert {m.cell.threads for m in measurements} == {1, CPU.cores}
+
+
+def test_kernels_that_write_past_the_cache_are_right():
+    streams = (
+        {"class": c, "sizes": [2**22 + 3], "families": ["tuned"]} for c in ("elementwise", "stencil", "scan")
+    )
+    assert {m.status for m in Prober(CPU, panel(*streams), 200).run().measurements} == {"ok"}
+
+
+@pytest.fixture
+def fault(tmp_path, monkeypatch):
+    file = faulty.install(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FAULT_FILE", str(file))
+    catalogue.backends.cache_clear()
+    yield file
+    catalogue.backends.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "how, status", [("", "ok"), ("wrong", "wrong"), ("idle", "wrong"), ("raise", "failed")]
+)
+def test_a_plugged_in_backend_is_judged(fault, how, status):
+    fault.write_text(how)
+    report = Prober(CPU, TINY, 100).run()
+    assert report.status == status
+    for m in report.measurements:
+        assert m.status == (status if m.cell.backend == "faulty" else "ok")
+        assert (m.latency_s is not None) == (m.status == "ok") == (m.reason is None)
+
+
+def test_a_backend_that_lacks_a_class_gives_a_reason_and_no_number(fault):
+    measurements = Prober(CPU, panel({"class": "fft", "sizes": [64]}), 100).run().measurements
+    (gap,) = [m for m in measurements if m.cell.backend == "faulty"]
+    assert (gap.status, gap.latency_s) == ("not_probed", None)
+    assert "no fft kernel" in gap.reason
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    "device", [CPU, Device(device_id="g", device_kind="gpu", device_model="g")], ids=["cpu", "gpu"]
+)
+def test_built_in_panels_hold_the_references(name, device):
+    plan = catalogue.plan(load_panel(name), device)
+    problems = {item.cell.problem[:4] for item in (*plan.todo, *plan.gaps)}
+    assert problems >= {(c.name, c.ops[0], "float32", c.reference_size) for c in CLASSES.values()}
+    assert device.cores or ("dense_linear", "gemm", "float16", 2048) in problems
+
+
+def test_sampling_interleaves_and_stops_when_tight_or_out_of_time():
+    now, order = [0.0], []
+
+    def series(label, times):
+        def timer(repeats):
+            order.append(label)
+            now[0] += (seconds := next(times))
+            return seconds
+
+        return timing.Series(label, timer)
+
+    steady, noisy = series("steady", itertools.repeat(0.01)), series("noisy", itertools.cycle([0.01, 0.03]))
+    list(timing.sample([steady, noisy], 0.3, lambda: now[0]))
+    assert order[:6] == ["steady", "noisy"] * 3
+    assert (len(steady.samples), steady.median_s, steady.spread_s) == (7, 0.01, 0)
+    assert 7 < len(noisy.samples) < timing.MAX_ROUNDS
+    assert noisy.spread_s == pytest.approx(0.01)
+
+
+def test_a_cold_first_run_of_a_short_kernel_is_no_sample():
+    times = itertools.chain([4e-3], itertools.repeat(1e-5))
+    series = timing.Series("", lambda repeats: repeats * next(times))
+    series.take_turn()
+    assert series.samples == pytest.approx([1e-5] * 3)
