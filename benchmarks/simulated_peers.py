@@ -29,7 +29,13 @@ def _run(arrivals, lanes, real_s, arrive, pick):
 
 def first_free(arrivals, kinds, lanes, real_s, guess_s):
     queue = deque()
-    return _run(arrivals, lanes, real_s, lambda task, *_: queue.append(task), lambda *_: queue.popleft() if queue else None)
+    return _run(
+        arrivals,
+        lanes,
+        real_s,
+        lambda task, *_: queue.append(task),
+        lambda *_: queue.popleft() if queue else None,
+    )
 
 
 def dmda(arrivals, kinds, lanes, real_s, guess_s):

@@ -63,7 +63,9 @@ def trial(lanes, mean_s, deviation, error, load, seed):
     """By scheduler: a batch's makespan over the bound; or with a `load`, mean latency."""
     random = np.random.default_rng(seed)
     kinds = random.integers(len(mean_s), size=TASKS)
-    real_s = mean_s[kinds] * np.exp(deviation[kinds] * random.normal(size=(TASKS, 1)) - deviation[kinds] ** 2 / 2)
+    real_s = mean_s[kinds] * np.exp(
+        deviation[kinds] * random.normal(size=(TASKS, 1)) - deviation[kinds] ** 2 / 2
+    )
     guess_s = mean_s * (1 + error) ** random.uniform(-1, 1, mean_s.shape)
     least_s = bound_s(np.bincount(kinds, minlength=len(mean_s)), lanes, mean_s)
     arrivals = np.cumsum(random.exponential(least_s / TASKS / load, TASKS)) if load else np.zeros(TASKS)
@@ -82,7 +84,9 @@ def quality(folder, seeds):
                 peers = ", ".join(f"{key} {value / (own if load else 1):.2f}" for key, value in means.items())
                 what = f"simulated {name}, estimates off by {error:.0%}"
                 if load:
-                    harness.at_most(f"{what}, load {load}: latency / best peer's ({peers})", own / min(means.values()), 1)
+                    harness.at_most(
+                        f"{what}, load {load}: latency / best peer's ({peers})", own / min(means.values()), 1
+                    )
                 else:
                     harness.at_most(f"{what}, batch: makespan / bound ({peers})", own, 1.1 if error else 1.05)
 
@@ -105,7 +109,10 @@ def scale(decisions=100_000):
         sizes.append(process.memory_info().rss)
     print(f"submitting: {(time.perf_counter() - began):.1f} µs a task")
     quarter = len(sizes) // 4
-    print("bytes a task, by quarter:", *((sizes[i + quarter - 1] - sizes[i]) // (4000 * quarter) for i in range(0, 4 * quarter, quarter)))
+    print(
+        "bytes a task, by quarter:",
+        *((sizes[i + quarter - 1] - sizes[i]) // (4000 * quarter) for i in range(0, 4 * quarter, quarter)),
+    )
     began = time.perf_counter()
     for number in range(decisions):
         run = runs[number]

@@ -35,7 +35,9 @@ def dask_workers(nodes):
         command = [sys.executable, "-m", "distributed.cli.dask_worker", hub.scheduler_address]
         command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--host=127.0.0.1"]
         workers = [
-            subprocess.Popen(["taskset", "-c", str(cores[i]), *command], env=os.environ | env, stderr=subprocess.DEVNULL)
+            subprocess.Popen(
+                ["taskset", "-c", str(cores[i]), *command], env=os.environ | env, stderr=subprocess.DEVNULL
+            )
             for i, env in enumerate(nodes.values())
         ]
         try:

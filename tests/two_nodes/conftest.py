@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import passport
-from tests.clusters import OLD_ISA, Cluster
+from tests.clusters import OLD_ISA, Cluster, free_port
 from tests.panels import panel
 
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the old instruction set is x86's")
@@ -15,11 +15,12 @@ ROUTING = panel(
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def unlike(tmp_path_factory):
     """Two nodes of one core each, swept. The head is the slow one, which Ray alone would prefer."""
     with Cluster() as cluster:
-        cluster.add("old", cores=[0], env=OLD_ISA)
+        cluster.client_port = free_port()
+        cluster.add("old", f"--ray-client-server-port={cluster.client_port}", cores=[0], env=OLD_ISA)
         cluster.add("new", '--resources={"special": 1}', cores=[1])
         cluster.connect()
         cluster.store = tmp_path_factory.mktemp("swept") / "store"
@@ -33,3 +34,10 @@ def swept(unlike, store, monkeypatch):
     shutil.copytree(unlike.store, store.path)
     monkeypatch.setenv("PASSPORT_STORE", store.path)
     return store
+
+
+@pytest.fixture(scope="class")
+def fleet(unlike, tmp_path_factory):
+    """Shared by the tests of a class."""
+    with passport.Fleet(store=shutil.copytree(unlike.store, tmp_path_factory.mktemp("s") / "s")) as fleet:
+        yield fleet

@@ -3,9 +3,9 @@ import pytest
 import ray
 
 import passport
-from tests.cluster.conftest import needs_x86
 from tests.panels import TINY
 from tests.passports import column
+from tests.two_nodes.conftest import needs_x86
 
 
 @passport.task("dense_linear")

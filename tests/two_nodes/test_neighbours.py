@@ -1,0 +1,54 @@
+"""A Fleet that has more work than the cluster has cores must still let others run."""
+
+import time
+
+import pytest
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+import passport
+from tests.clusters import eventually
+from tests.panels import TINY
+
+
+@pytest.fixture(scope="class")
+def flood(fleet):
+    futures = [fleet.submit(time.sleep, 0.05) for _ in range(20_000)]
+    eventually(lambda: not ray.available_resources().get("CPU"))
+    yield
+    assert not futures[-1].done()
+    for future in futures:
+        future.cancel()
+
+
+@pytest.mark.usefixtures("flood")
+class TestUnderAFlood:
+    def test_the_backlog_shows_to_the_autoscaler(self):
+        eventually(
+            lambda: get_cluster_resource_state(internal_kv_get_gcs_client()).pending_gang_resource_requests
+        )
+
+    def test_a_plain_task_runs(self):
+        assert ray.get(ray.remote(lambda: 1).remote(), timeout=40) == 1
+
+    def test_an_actor_on_a_chosen_node_starts(self):
+        actor = ray.remote(num_cpus=1, label_selector={"name": "new"})(type("Guest", (), {})).remote()
+        assert ray.get(actor.__ray_ready__.remote(), timeout=40)
+        ray.kill(actor)
+
+    def test_a_second_fleet_runs(self, swept):
+        with passport.Fleet() as second:
+            assert second.submit(abs, -1).result(40) == 1
+
+    def test_a_sweep_measures(self, swept):
+        assert passport.sweep(TINY.model_copy(update={"reserve_s": 30})).troubles == ()
+
+
+def test_idle_lanes_go_back_and_nested_calls_finish(swept):
+    def outer(x):
+        return ray.get(ray.remote(lambda x: -x).remote(x))
+
+    with passport.Fleet() as fleet:
+        assert list(fleet.map(outer, range(8), timeout=90)) == [-x for x in range(8)]
+        eventually(lambda: ray.available_resources().get("CPU") == 2)
