@@ -119,7 +119,7 @@ def compare(mix, inputs, rounds, cores):
     renew()
     print(f"\n{mix} mix, {len(tasks)} tasks, {inputs} inputs, {cores} cores and a GPU")
 
-    # The peers' actors reserve nothing, so that they stay warm beside the Fleet. Only one side works at a time.
+    # The peers' actors reserve nothing, to stay warm beside the Fleet. Only one side works at a time.
     one_thread = {"env_vars": {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}}
     cpus = [
         ray.remote(Worker).options(num_cpus=0, runtime_env=one_thread).remote(False) for _ in range(cores)

@@ -60,7 +60,7 @@ def dmda(arrivals, kinds, lanes, real_s, guess_s):
 
 
 def heteroprio(arrivals, kinds, lanes, real_s, guess_s):
-    """Each lane takes the kind that it speeds up most, and when idle restarts a task that it would end sooner."""
+    """A lane takes the kind that it speeds up most, and when idle restarts a task it would end sooner."""
     logs = np.log(guess_s)
     orders = np.argsort(logs - logs.mean(axis=1, keepdims=True), axis=0).T
     buckets = [deque() for _ in guess_s]

@@ -22,11 +22,12 @@ from passport.cluster.mapping import stream
 from passport.cluster.ray_tasks import RayTask, adopt, is_ray_function
 from passport.cluster.remote import fetch
 from passport.cluster.task import Programs, Task
-from passport.cost import Work
+from passport.cost import Source, Work
 from passport.model.errors import PlacementError, UsageError, unknown
 from passport.model.nodes import SUFFIX_MARK, Node, find_device
 from passport.placement import Planner, Policy
 from passport.placement import messages as m
+from passport.placement.explain import Verdict, explain
 from passport.placement.fit import misfit, no_fit_message
 from passport.placement.policy import find_policy
 
@@ -106,6 +107,16 @@ class Fleet(Executor):
         return stream(
             lambda args: self._submit(task, programs, args, {}), iterables, timeout, buffersize, lanes
         )
+
+    def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Verdict]:
+        """Each device's compute, copy and queue time for this call as things stand, or why it is ruled out.
+
+        Nothing runs. Futures and ObjectRefs count only with a `size` that does not need them.
+        """
+        task, dispatcher = self._task(fn), self._dispatcher
+        sizes = (getattr(value, "nbytes", 0) for value in (*args, *kwargs.values()))
+        work = task.work(args, kwargs, tuple(Source(n) for n in sizes if n >= wire.INLINE_BYTES), False)
+        return dispatcher.ask(lambda: explain(dispatcher.planner, work))
 
     def warm(self, timeout_s: float = 60) -> None:
         """Start every lane now rather than when tasks first need it, and wait for those that Ray grants."""

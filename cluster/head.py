@@ -13,7 +13,6 @@ from passport.model.records import Passport, Sweep, Trouble
 from passport.model.settings import store_path
 from passport.registry import Registry, passports
 from passport.store import Store
-from passport.store.database import named_query
 
 StorePath = str | os.PathLike[str] | Store | None
 
@@ -36,10 +35,6 @@ class Head:
 
     def known_node(self, ray_node_id: str) -> Any:
         return passports.last_description(self._registry.store, ray_node_id)
-
-    def profile_tables(self) -> tuple[list[dict[str, Any]], Any]:
-        store = self._registry.store
-        return store.records(named_query("profile_devices")), store.sql(named_query("profile_points"))
 
     def record_runs(self, rows: list[dict[str, Any]]) -> None:
         self._registry.record_runs(rows)

@@ -8,7 +8,7 @@ from passport.model.nodes import Node
 
 
 def load_profiles(registry: Remote) -> dict[str, Profile]:
-    return profiles_of(*registry.ask("profile_tables"))
+    return profiles_of(*registry.ask("read", "profile_tables", []))
 
 
 def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:

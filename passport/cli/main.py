@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from passport.cli import measure, query
+from passport.cli import explain, measure, query
 from passport.model.errors import PassportError, UsageError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (measure.sweep, query.fastest, query.show, query.sql):
+for command in (measure.sweep, query.fastest, query.show, query.sql, explain.explain):
     app.command()(command)
 
 

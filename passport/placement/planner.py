@@ -97,9 +97,19 @@ class Planner:
             for pool in self.pools.all
         }
 
+    def exclusions(self, work: Work) -> dict[str, str | None]:
+        """As `reasons`, with the policy's say."""
+        allowed, _ = self._permit(work, lambda: self.estimator.estimate(work))
+        pairs = zip(self.reasons(work).items(), allowed, strict=True)
+        return {device: None if ok else why or self._refusal for (device, why), ok in pairs}
+
     def queue_s(self) -> Vector:
-        """By device: how long until a lane is free for new work, were the backlog not there."""
-        return np.minimum(self._waits_s(), self.pools.open_s)
+        """By device: how long until a lane is free, or opened, and has done its share of the backlog."""
+        backlog, drain_s = self.backlog, self.backlog.horizon_s
+        helps = backlog.counts @ (backlog.cost_s <= drain_s) > 0
+        if len(backlog.waiting) == 1 and helps.any():  # one sort has no prices, and its horizon is loose
+            drain_s = 1 / (self.pools.size[helps] / (backlog.counts @ backlog.load_s)[helps]).sum()
+        return np.minimum(self._waits_s(), self.pools.open_s) + helps * drain_s
 
     # Events
 
@@ -263,7 +273,7 @@ class Planner:
             and not sort.allowed.any()
             and not all(pool.gone for pool in self.pools.all)
         ):
-            reasons = {device: why or self._refusal for device, why in self.reasons(sort.work).items()}
+            reasons = {device: why or "" for device, why in self.exclusions(sort.work).items()}
             self._out.append(
                 m.Reject(self.backlog.take(sort, sort.count), no_fit_message(sort.work, reasons))
             )

@@ -10,7 +10,7 @@ import duckdb
 
 from passport.model.errors import QueryError, StoreError
 from passport.model.settings import store_path
-from passport.store.database import PUBLIC_VIEWS, Database
+from passport.store.database import PUBLIC_VIEWS, Database, named_query
 from passport.store.folder import LocalFolder
 from passport.store.layout import Listing
 
@@ -53,6 +53,10 @@ class Store:
     def records(self, query: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
         names, rows = self.rows(query, parameters)
         return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def profile_tables(self) -> tuple[list[dict[str, Any]], "pa.Table"]:
+        """What `passport.cost.profiles_of` takes."""
+        return self.records(named_query("profile_devices")), self.sql(named_query("profile_points"))
 
     def read(self, reader: Callable[[Database], T]) -> T:
         """Call `reader` on a consistent view, and again if a file went away under it."""

@@ -74,6 +74,10 @@ class TestOneFleet:
             with pytest.raises(PlacementError, match=cause):
                 fleet.submit(task.options(**options), 1)
 
+    def test_explain_names_every_device(self, fleet):
+        verdicts = fleet.explain(passport.task("dense_linear")(abs), np.ones((2048, 2048), np.float32))
+        assert {v.node for v in verdicts} == {"new", "old"} and all(v.compute_s > 0.01 for v in verdicts)
+
     def test_memory_is_reserved_through_ray(self, fleet):
         free = passport.task(memory=2**28)(lambda: time.sleep(0.5) or ray.available_resources()["memory"])
         assert fleet.submit(free).result() <= ray.cluster_resources()["memory"] - 2**28

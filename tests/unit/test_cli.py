@@ -73,3 +73,14 @@ def test_reading_loads_nothing_heavy(filled):
     script = "import sys, passport; passport.Store().rows('FROM fastest'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "duckdb" in loaded and not {"ray", "numba", "cupy"} & set(loaded)
+
+
+def test_explain(cli, filled):
+    rows = cli.json("explain", "fft", "--size", "4Mi")
+    assert [(r["node"], r["chosen"], r["basis"]) for r in rows] == [
+        ("b", True, "measured"),
+        ("=a", False, "measured"),
+    ]
+    assert rows[0]["finish_s"] == pytest.approx(0.001, rel=0.02) and "later" in rows[1]["reason"]
+    assert cli.json("explain", "fft", "--ahead", "99")[0]["queue_s"] > 0.05
+    assert "policy" in cli.json("explain", "fft", "--policy", "fastest")[1]["reason"]
