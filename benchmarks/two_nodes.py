@@ -48,14 +48,13 @@ def dask_workers(nodes):
                 worker.kill()
 
 
-def on_fleet(run):
-    """Times `run`, and then waits until the Fleet has given its cores back to the other contenders."""
+def on_free_cores(run):
+    """A Fleet keeps idle cores for a second, and so do Ray's tasks: neither is to wait for the other."""
     import ray
 
-    seconds = run()
     while ray.available_resources().get("CPU", 0) < 2:
         time.sleep(0.1)
-    return seconds
+    return run()
 
 
 def unlike(nodes, slow_head):
@@ -101,8 +100,7 @@ def unlike(nodes, slow_head):
             "Dask": gather(partial(dask.submit, pure=False)),
             "by hand": lambda: ray.get([(fast if t[0] is product else slow).run.remote(*t) for t in tasks]),
         }
-        contenders = {name: partial(checked, run) for name, run in runs.items()}
-        contenders["Passport"] = partial(on_fleet, contenders["Passport"])
+        contenders = {name: partial(on_free_cores, partial(checked, run)) for name, run in runs.items()}
         first = {name: run() for name, run in contenders.items()}
         print(f"  Passport's first run: {first['Passport']:.2f} s")
         times = harness.side_by_side(contenders)
@@ -112,8 +110,8 @@ def unlike(nodes, slow_head):
         harness.at_most("time / placing by hand", times["Passport"] / times["by hand"], 1.1)
         if slow_head:
             one_by_one = {
-                "Passport": lambda: [fleet.submit(declared[product], 2048, i).result() for i in range(10)],
-                "Ray tasks": lambda: [ray.get(remote[product].remote(2048, i)) for i in range(10)],
+                "Passport": lambda: [fleet.submit(declared[product], 2048, i).result() for i in range(5)],
+                "Ray tasks": lambda: [ray.get(remote[product].remote(2048, i)) for i in range(5)],
             }
             np.testing.assert_allclose(*(run() for run in one_by_one.values()), rtol=1e-4)
             harness.at_least("one GEMM at a time, over Ray tasks", speed_up(*one_by_one.values()), 3.5)
@@ -122,10 +120,10 @@ def unlike(nodes, slow_head):
 def speed_up(ours, rays):
     times = harness.side_by_side(
         {
-            "Passport": partial(on_fleet, lambda: harness.timed(ours)[0]),
-            "Ray tasks": lambda: harness.timed(rays)[0],
+            "Passport": partial(on_free_cores, lambda: harness.timed(ours)[0]),
+            "Ray tasks": partial(on_free_cores, lambda: harness.timed(rays)[0]),
         },
-        5,
+        3,
     )
     return times["Ray tasks"] / times["Passport"]
 

@@ -131,11 +131,11 @@ class Dispatcher:
         self._clean_up()
 
     def _turn(self) -> None:
-        inbox = self._inbox
+        inbox, pools = self._inbox, self.planner.pools
+        # Time alone changes a decision only where a lane stands by while tasks wait.
+        undecided = self.planner.backlog.total and (pools.with_idle or pools.openable)
         try:
-            function, arguments = inbox.get(
-                timeout=_BUSY_TICK_S if self.planner.backlog.total else _IDLE_TICK_S
-            )
+            function, arguments = inbox.get(timeout=_BUSY_TICK_S if undecided else _IDLE_TICK_S)
             function(*arguments)
             for _ in range(min(inbox.qsize(), _MOST_POSTS)):
                 function, arguments = inbox.get()

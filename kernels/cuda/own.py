@@ -13,8 +13,10 @@ portable = partial(kernel, backend="cuda", needs=("cupy",), compute_capability=6
 tuned = partial(portable, family="tuned", boost=2)
 
 AXPB, STENCIL, SUM = Program("axpb.cu"), Program("stencil.cu"), Program("sum.cu", 512)
-SMALL_SCAN, LARGE_SCAN = Program("scan.cu", ROWS=1, BLOCKS=1), Program("scan.cu", 256, ROWS=16, BLOCKS=2)
-SMALL_PAIRS, LARGE_PAIRS = Program("potential.cu", 128, HELD=1), Program("potential.cu", 128, HELD=4)
+SMALL_SCAN = Program("scan.cu", ROWS=1, BLOCKS=1, AHEAD=0)
+LARGE_SCAN = Program("scan.cu", 256, ROWS=16, BLOCKS=2, AHEAD=128)
+SMALL_PAIRS = Program("potential.cu", 128, HELD=1, STRIPS=1)
+LARGE_PAIRS = Program("potential.cu", 64, HELD=8, STRIPS=4)
 WALKS = Program("walks.cu", WALK_GROUP, EACH=1, MAX_STEPS=WALK_MAX_STEPS)
 REFILLED_WALKS = Program("walks.cu", WALK_GROUP // 8, EACH=8, MAX_STEPS=WALK_MAX_STEPS)
 MATMUL, FFT = Program("matmul.cu"), Program("fft.cu")
@@ -103,7 +105,7 @@ def scan_large_tiles(call: Call) -> Run:
 def bind_potential(program: Program, call: Call) -> Run:
     size = call.problem.size
     side = program.blocks(size, program.defines["HELD"])
-    tiles = side * (side + 1) // 2
+    tiles = side * (side + 1) // 2 * program.defines["STRIPS"]
     return program.launcher("potential", call.problem.dtype, tiles, *call.inputs, call.out, size, _zeros(2))
 
 

@@ -1,7 +1,7 @@
-// The sum of 1/distance over pairs. A block takes one square tile on or below the diagonal: the columns'
-// points sit in shared memory, and each thread keeps HELD of the rows' points in registers.
+// The sum of 1/distance over pairs. The square tiles on or below the diagonal are cut into STRIPS, one for
+// each block: its columns' points sit in shared memory, and each thread keeps HELD of the rows' in registers.
 
-constexpr int TILE = THREADS * HELD;
+constexpr int TILE = THREADS * HELD, COLUMNS = TILE / STRIPS;
 struct alignas(4 * sizeof(T)) Point { T x, y, z, unused; };
 
 // One instruction. rsqrtf adds three more for subnormals, which a squared distance never is.
@@ -24,34 +24,38 @@ __device__ inline Point fetch(const T* __restrict__ points, index_t i, index_t n
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 potential(const T* __restrict__ points, T* out, index_t n, Tally* tally) {
-    __shared__ Point columns[TILE];
-    const index_t row = (index_t)((sqrt(8.0 * blockIdx.x + 1) - 1) / 2), column = blockIdx.x - row * (row + 1) / 2;
+    __shared__ Point columns[COLUMNS];
+    const index_t tile = blockIdx.x / STRIPS, row = (index_t)((sqrt(8.0 * tile + 1) - 1) / 2);
+    const index_t column = tile - row * (row + 1) / 2;
+    const int first = blockIdx.x % STRIPS * COLUMNS;
     Point held[HELD];
     T sums[HELD];
 #pragma unroll
     for (int h = 0; h < HELD; ++h) {
-        const int offset = h * THREADS + threadIdx.x;
-        held[h] = fetch(points, row * TILE + offset, n);
-        columns[offset] = fetch(points, column * TILE + offset, n);
+        held[h] = fetch(points, row * TILE + h * THREADS + threadIdx.x, n);
         sums[h] = 0;
     }
+    for (int j = threadIdx.x; j < COLUMNS; j += THREADS) columns[j] = fetch(points, column * TILE + first + j, n);
     __syncthreads();
 
     if (column < row) {
-#pragma unroll 16
-        for (int j = 0; j < TILE; ++j) {
+#pragma unroll 8
+        for (int j = 0; j < COLUMNS; ++j) {
             const Point other = columns[j];
 #pragma unroll
             for (int h = 0; h < HELD; ++h) sums[h] += inverse_distance(held[h], other);
         }
     } else {
+#pragma unroll 2
+        for (int j = 0; j < COLUMNS; ++j) {
+            const Point other = columns[j];
 #pragma unroll
-        for (int h = 0; h < HELD; ++h)
-#pragma unroll 8
-            for (int j = 0; j < h * THREADS + threadIdx.x; ++j) sums[h] += inverse_distance(held[h], columns[j]);
+            for (int h = 0; h < HELD; ++h)
+                if (first + j < h * THREADS + threadIdx.x) sums[h] += inverse_distance(held[h], other);
+        }
     }
 
-    double total = 0;
+    T total = 0;
 #pragma unroll
     for (int h = 0; h < HELD; ++h)
         if (row * TILE + h * THREADS + threadIdx.x < n) total += sums[h];

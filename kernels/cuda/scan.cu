@@ -58,6 +58,12 @@ scan(const T* __restrict__ x, T* __restrict__ out, index_t n, post_t* posts) {
         for (int r = 0; r < ROWS; ++r) rows[r] = load_pack(x, start + r * 32 * LANES, n);
     }
 
+    // Memory would idle while this block looks back, so it starts on the tile of one that is yet to come.
+    constexpr int TILE = THREADS * ROWS * LANES, LINE = 128 / sizeof(T);
+    if (AHEAD && (tile + AHEAD + 1ll) * TILE <= n)
+        for (int i = threadIdx.x * LINE; i < TILE; i += THREADS * LINE)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(x + (index_t)(tile + AHEAD) * TILE + i));
+
     // Only the sum is needed to post, and later tiles are waiting for it: the scan itself comes after.
     T own = 0;
 #pragma unroll

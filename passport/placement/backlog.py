@@ -231,5 +231,5 @@ class Backlog:
 
     def _tie_break(self, sort: Sort) -> float:
         """Long tasks first end a batch soonest. Short ones first keep waits low while more keep coming."""
-        length = math.log(min(sort.least_s, 1e9) or 1) / 50
-        return length if self._longest_first else -length
+        length = math.log(min(sort.least_s, 1e9) or 1)
+        return length / 50 if self._longest_first else -4 * length

@@ -9,6 +9,7 @@ from passport.cost import Profile
 from passport.placement.messages import LaneId, LaneState, Run
 
 CLOSED, OPENING, BLOCKED, READY = LaneState
+_FORGETTING, _MOST_CROWDED = 0.01, 0.9
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +59,7 @@ class Pools:
         self.with_idle: set[Pool] = set()
         self.openable: set[Pool] = set()
         self.cpu_lanes = 0  # ready or opening
-        self._table = np.zeros((8, 0))
+        self._table = np.zeros((10, 0))
         self._bind()
 
     def _bind(self) -> None:
@@ -71,14 +72,22 @@ class Pools:
             self.opened_at,  # the soonest among the opening lanes
             self.open_s,  # the least among the closed lanes
             self.unless_idle,  # 0 or inf, to add to costs
+            self.crowding,  # the share of recent arrivals that found no lane idle
+            self.toll,  # the waiting that a second of work there causes in all, its own included
         ) = self._table
 
     def add(self, profile: Profile) -> Pool:
         pool = self.by_id[profile.device_id] = Pool(len(self.all), profile)
         self.all.append(pool)
-        self._table = np.hstack([self._table, np.zeros((8, 1))])
+        self._table = np.hstack([self._table, np.zeros((10, 1))])
         self._bind()
+        self.toll[pool.index] = 1
         return pool
+
+    def note_arrival(self) -> None:
+        """While tasks keep coming, those not yet here also wait for what a crowded device takes now."""
+        self.crowding += _FORGETTING * ((self.idle == 0) - self.crowding)
+        self.toll[:] = 1 / (1 - _MOST_CROWDED * self.crowding)
 
     def recount(self, pool: Pool) -> None:
         """After any change of a lane's state, or of the pool's."""

@@ -79,6 +79,8 @@ class Planner:
             )
             self._refreshed_step = self._steps if due else self._refreshed_step
             self.backlog.update(not self._streaming, due)
+            if self._streaming and not self._finished_since_submit:
+                self.pools.note_arrival()
             self._open_lanes()
             while self.backlog.total and self.pools.with_idle and self._start_one():
                 pass
@@ -155,6 +157,9 @@ class Planner:
 
     def _lane_changed(self, event: m.LaneChanged) -> None:
         lane = self._lane(event.lane)
+        if lane.state is CLOSED and event.state is not CLOSED:
+            # The news crossed an order to close it, which would leave the two sides at odds.
+            self._out = [out for out in self._out if type(out) is not m.Close or out.lane != lane.id]
         unwanted = lane.pool.down or lane.pool.held + (lane.state is CLOSED) > lane.pool.most_lanes
         if lane.pool.is_cpu and lane.state is not OPENING and self.pools.cpu_lanes >= self.max_cpus:
             unwanted = True
@@ -311,6 +316,10 @@ class Planner:
         end_s = delay_s + float(self.backlog.cost_s[sort.row, pool.index])
         if end_s <= _TIE * sort.least_s or end_s <= self.backlog.horizon_s:
             return True
+        if self._streaming:
+            tolled_s = self.backlog.cost_s[sort.row] * self.pools.toll
+            if delay_s + tolled_s[pool.index] <= _TIE * tolled_s.min():
+                return True
         return end_s <= _TIE * self._end_by_waiting_s(sort, end_s / _TIE, self._waits_s(), self.pools.idle)
 
     # Starting tasks
@@ -322,7 +331,7 @@ class Planner:
             (pool,) = pools.with_idle
             return [(sort, pool) for sort in self._favourites(pool)]
         rows = np.fromiter(backlog.waiting, int)
-        cost_s = backlog.cost_s[rows] + pools.unless_idle
+        cost_s = backlog.cost_s[rows] * (pools.toll if self._streaming else 1) + pools.unless_idle
         best = cost_s.argmin(axis=1)
         scores = np.where(cost_s.min(axis=1) < np.inf, backlog.rank[rows, best] + backlog.gate[rows], -np.inf)
         order = [i for i in np.argsort(-scores)[:_TRIES].tolist() if scores[i] > -np.inf]

@@ -13,6 +13,7 @@ import ray
 
 import passport
 from passport.model.errors import PlacementError
+from tests.clusters import eventually
 from tests.two_nodes.conftest import needs_x86
 
 
@@ -92,6 +93,7 @@ class TestOneFleet:
             time.sleep(seconds)
             return node_name()
 
+        eventually(lambda: ray.available_resources().get("CPU") == 2)
         fleet.warm()
         list(fleet.map(nap, [0] * 500))
         assert min(Counter(fleet.map(nap, [0.1] * 12)).values()) in range(3, 7)

@@ -140,3 +140,11 @@ def test_every_task_runs_once_within_its_device_or_is_refused(fleet, drawn, open
             together = [tasks[k][1] for k in here if starts[k] <= starts[n] < outcome.ends[k]]
             assert sum(t.cores for t in together) <= lanes[outcome.devices[n]]
             assert sum(t.memory_bytes for t in together) <= 10
+
+
+def test_news_of_a_lane_overrides_an_order_that_it_crossed():
+    planner = planner_with([device("x", {"a": 1})], None, [])
+    planner.handle([m.LaneChanged(("x", 0), m.LaneState.READY)], 0)
+    crossing = [m.Capacity("x", 0, 1), m.LaneChanged(("x", 0), m.LaneState.OPENING)]
+    assert planner.handle(crossing, 1) == []
+    assert planner.handle([m.LaneChanged(("x", 0), m.LaneState.READY)], 2) == [m.Close(("x", 0))]
