@@ -16,9 +16,10 @@ class Post(Protocol):
 
 
 def when_ready(ref: Any, post: Post, function: Callable[..., Any], *arguments: Any) -> None:
-    """Post `function(*arguments, value)` once a small object is there. An error arrives as the value."""
+    """Post `function(*arguments, value)` once an object is there. An error arrives as the value."""
     # `ref.future()` is built on this, and costs a lock and a Future more for every call to a lane.
-    ref._on_completed(lambda value: post(function, *arguments, value))
+    # The callback keeps the ref: should a value over 100 kB arrive for none, Ray would abort the process.
+    ref._on_completed(lambda value, kept=ref: post(function, *arguments, value))
 
 
 class Errands:

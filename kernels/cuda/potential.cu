@@ -39,7 +39,7 @@ potential(const T* __restrict__ points, T* out, index_t n, Tally* tally) {
     __syncthreads();
 
     if (column < row) {
-#pragma unroll 8
+#pragma unroll 64
         for (int j = 0; j < COLUMNS; ++j) {
             const Point other = columns[j];
 #pragma unroll

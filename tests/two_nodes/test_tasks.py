@@ -31,6 +31,10 @@ class TestOneFleet:
         assert not isinstance(made.datum.fetched, np.ndarray)
         assert ray.get(made.ref()).sum() == 10**6
 
+    def test_small_values_that_are_large_together(self, fleet):
+        refs = [ray.put(np.full(9000, i)) for i in range(200)]
+        assert [x[-1] for x in fleet.map(np.negative, refs)] == [-i for i in range(200)]
+
     def test_a_ref_that_is_not_ready_holds_up_nothing(self, fleet):
         late = ray.remote(num_cpus=0)(lambda: time.sleep(2) or 5).remote()
         waiting = fleet.submit(str, late)
