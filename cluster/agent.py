@@ -9,13 +9,15 @@ from typing import Any
 from ray.util.placement_group import PlacementGroup
 
 from passport.cluster.describe import describe
-from passport.cluster.prober import DeviceProber, unmeasured
+from passport.cluster.prober import DeviceProber
 from passport.cluster.remote import ActorLostError, NoAnswerError, Remote, release, reserved
+from passport.kernels import catalogue
+from passport.kernels.catalogue import unmeasured
 from passport.kernels.probe import Progress
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
 from passport.model.panel import Panel
-from passport.model.records import Device, DeviceReport, Passport, Status
+from passport.model.records import Device, DeviceReport, Fingerprint, Passport, Status
 
 _LONGEST_STEP_S = 120  # one compilation, reference or run; longer is a hang
 _SOFT_LIMIT = 0.85  # a slow device stops by itself at this share of its time, and keeps what it has
@@ -29,6 +31,7 @@ class Order:
     node: Node
     device_ids: tuple[str, ...]
     panel: Panel
+    roll_call: bool  # the other devices are to be listed as present
     limit_s: float
     caller: tuple[str, int]  # host and process: it may hold an idle context on a GPU
 
@@ -45,6 +48,14 @@ class Agent:
 
     def describe(self, ray_node: dict[str, Any]) -> Node:
         return describe(ray_node)
+
+    def fingerprints(self, node: Node, panel: Panel) -> list[Fingerprint]:
+        return [
+            Fingerprint(
+                d, catalogue.library_versions(d.device_kind), [i.cell for i in catalogue.plan(panel, d).todo]
+            )
+            for d in node.devices
+        ]
 
     def progress(self) -> Progress:
         return self._progress
@@ -65,6 +76,8 @@ class Agent:
                     release(hold.reservation)
                 else:
                     reports.append(unmeasured(device, order.panel, *excuses[device.device_kind]))
+        others = [d for d in order.node.devices if order.roll_call and d not in devices]
+        reports += [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
         passport = order.node.passport(order.sweep_id, reversed(reports))
         registry.ask("push", passport)
         return passport

@@ -53,12 +53,12 @@ def _provide(digest: str, archive: bytes) -> None:
 
 class Shell:
     def __init__(
-        self, digest: str, archive: bytes, target: str, arguments: bytes, environment: dict[str, str]
+        self, digest: str, target: str, arguments: bytes, environment: dict[str, str], *archive: bytes
     ) -> None:
         os.environ.update(environment)
         self._failure = None
         try:
-            _provide(digest, archive)
+            _provide(digest, b"".join(archive))
             module, _, name = target.partition(":")
             self._inner = getattr(importlib.import_module(module), name)(*pickle.loads(arguments))
         except ModuleNotFoundError as error:

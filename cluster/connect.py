@@ -18,8 +18,12 @@ from ray._private.services import find_bootstrap_address
 
 from passport.kernels.host import usable_cores
 from passport.model.errors import ClusterError, UsageError, one_line
+from passport.model.settings import setting
 
 _KNOCK_S = 3
+_TOKEN_ADVICE = (
+    "its token is missing or wrong. Set RAY_AUTH_TOKEN, or copy the head's ~/.ray/auth_token to this machine"
+)
 _connecting = threading.Lock()
 
 
@@ -31,21 +35,27 @@ def connect(address: str | None = None, *, quiet: bool = False) -> None:
     with _connecting:
         if ray.is_initialized():
             return
-        address = address or os.environ.get("RAY_ADDRESS") or None
+        address = setting("address", address)
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": not quiet}
         if address in (None, "auto"):
-            # A killed cluster leaves its address behind.
-            local = find_bootstrap_address(None)
-            address = local if local and _knock(local) is None else address
+            address = local_address() or address
         if address in (None, "local"):
             _start_embedded(options)
             return
-        if address != "auto" and (silence := _knock(address)):
+        if address != "auto" and (silence := knock(address)):
             raise ClusterError(f"cannot reach a Ray cluster at {address}: {silence}")
         try:
             ray.init(address=address, **options)
         except Exception as error:
-            raise ClusterError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from error
+            refused = "token" in str(error).lower() or "authentication" in str(error).lower()
+            cause = _TOKEN_ADVICE if refused else one_line(error)
+            raise ClusterError(f"cannot join the Ray cluster at {address}: {cause}") from error
+
+
+def local_address() -> str | None:
+    """Of a Ray that runs on this machine. A killed cluster leaves its address behind."""
+    address = find_bootstrap_address(None)
+    return address if address and knock(address) is None else None
 
 
 def connection() -> object:
@@ -64,7 +74,7 @@ def live_nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
-def _knock(address: str) -> str | None:
+def knock(address: str) -> str | None:
     """What is wrong at an address. Ray itself would keep trying for minutes."""
     url = urlsplit(address if "://" in address else f"gcs://{address}")
     if url.scheme not in ("gcs", "ray"):

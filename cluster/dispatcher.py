@@ -185,14 +185,17 @@ class Dispatcher:
 
     def _save(self) -> None:
         if rows := self.planner.estimator.unsaved():
-            self._janitor.add(self._store, rows)
+            self._janitor.add(self._store, "what the tasks cost", "record_runs", rows)
 
-    def _store(self, rows: list[dict[str, Any]]) -> None:
+    def doubt(self, device_id: str, reason: str) -> None:
+        self._janitor.add(self._store, f"that {device_id} seems slow", "act", "doubt", device_id, reason)
+
+    def _store(self, what: str, *call: Any) -> None:
         try:
             if self.upkeep.connected:
-                self._registry.ask("record_runs", rows, timeout_s=30)
+                self._registry.ask(*call, timeout_s=30)
         except PassportError as error:
-            log.warning("what the tasks cost was not saved: %s", error)
+            log.warning("%s was not saved: %s", what, error)
 
     def _clean_up(self) -> None:
         self.roster.stop()

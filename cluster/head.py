@@ -2,49 +2,27 @@
 
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import ray
 
 from passport.cluster.connect import is_client, live_nodes
 from passport.cluster.demand import ClusterState, read_state
 from passport.cluster.remote import Remote
-from passport.model.records import Passport, Sweep, Trouble
-from passport.model.settings import store_path
-from passport.registry import Registry, passports
+from passport.model.settings import setting, store_path
+from passport.registry.desk import Desk
 from passport.store import Store
 
 StorePath = str | os.PathLike[str] | Store | None
+_RESTARTS = 10
+_ON_PURPOSE = (1, 3, 4)  # of Ray's reasons for a node's end: shut down, preempted, idle
 
 
-class Head:
-    def __init__(self, path: str | None) -> None:
-        self._registry = Registry(Store(path))
-
-    def location(self) -> tuple[str, str]:
-        return socket.gethostname(), self._registry.store.path
-
-    def open(self, panel: str, whole_cluster: bool) -> Sweep:
-        return self._registry.open(panel, whole_cluster=whole_cluster)
-
-    def push(self, passport: Passport) -> None:
-        self._registry.push(passport)
-
-    def close(self, sweep_id: str, troubles: tuple[Trouble, ...], finished: bool) -> Sweep:
-        return self._registry.close(sweep_id, troubles, finished=finished)
-
-    def known_node(self, ray_node_id: str) -> Any:
-        return passports.last_description(self._registry.store, ray_node_id)
-
-    def record_runs(self, rows: list[dict[str, Any]]) -> None:
-        self._registry.record_runs(rows)
-
+class Head(Desk):
     def cluster_state(self) -> ClusterState:
         return read_state()
-
-    def read(self, method: str, arguments: Sequence[Any]) -> Any:
-        """Any of the Store's reading methods."""
-        return getattr(self._registry.store, method)(*arguments)
 
 
 def head_node() -> dict[str, Any]:
@@ -52,12 +30,20 @@ def head_node() -> dict[str, Any]:
     return next((node for node in nodes if "node:__internal_head__" in node["Resources"]), nodes[0])
 
 
+def scaled_down_nodes() -> list[str]:
+    return [
+        node["NodeID"] for node in ray.nodes() if not node["Alive"] and node.get("DeathReason") in _ON_PURPOSE
+    ]
+
+
 def start_head(store: StorePath) -> Remote:
+    """Should it die, Ray starts it again and repeats the calls under way, which is safe for all of them."""
     node = head_node()
-    path = store.path if isinstance(store, Store) else store or os.environ.get("PASSPORT_STORE")
+    path = store.path if isinstance(store, Store) else setting("store", store)
     if not is_client() and node["NodeManagerHostname"] == socket.gethostname() and path:
         path = store_path(path)  # relative to this program's folder, not to the actor's
-    return Remote(Head, str(path) if path else None, where=node["NodeID"])
+    retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
+    return Remote(Head, str(path) if path else None, where=node["NodeID"], environment={}, **retries)
 
 
 @contextmanager

@@ -2,86 +2,51 @@
 
 import os
 import threading
-import time
-from dataclasses import dataclass, field
 from typing import Any
 
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from passport.cluster.connect import connect, connection, live_nodes
-from passport.cluster.describe import offers_devices
+from passport.cluster.connect import connect, connection
 from passport.cluster.head import StorePath, start_head
-from passport.cluster.profiles import live_profiles, load_profiles
-from passport.cluster.remote import Remote, fetch
-from passport.cluster.scout import Scout
+from passport.cluster.loop import log
+from passport.cluster.picture import Picture
+from passport.cluster.remote import NODE_ID
 from passport.cluster.sweep import probe_nodes
-from passport.cost import Profile
 from passport.model.classes import find_class, find_dtype
-from passport.model.errors import ClusterError, PlacementError, UsageError
-from passport.model.nodes import Node, find_device, name_apart
+from passport.model.errors import PlacementError, UsageError
+from passport.model.nodes import find_device
 from passport.model.units import parse_size
 from passport.placement.fit import UNUSABLE
 
-_FRESH_S = 2.0
-_DESCRIBE_S = 20
-
-
-@dataclass
-class _Picture:
-    """The live nodes and their passports, as of a moment ago."""
-
-    registry: Remote
-    nodes: dict[str, Node | None] = field(default_factory=dict)  # None: it would not describe itself
-    profiles: dict[str, list[Profile]] = field(default_factory=dict)  # by node
-    version: Any = None
-    read_at: float = -_FRESH_S
-    loads_s: dict[Any, dict[str, float]] = field(default_factory=dict)
-
-    def refresh(self) -> None:
-        if time.monotonic() - self.read_at < _FRESH_S:
-            return
-        alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
-        version = (self.registry.ask("read", "version", []), sorted(alive))
-        if version != self.version:
-            self.nodes = {id_: node for id_, node in self.nodes.items() if id_ in alive}
-            self._meet({id_: node for id_, node in alive.items() if id_ not in self.nodes})
-            nodes = [node for node in self.nodes.values() if node]
-            stored = load_profiles(self.registry)
-            if nodes and not any(device.device_id in stored for node in nodes for device in node.devices):
-                probe_nodes(self.registry, nodes)
-                stored = load_profiles(self.registry)
-            self.profiles = {node.ray_node_id: live_profiles(node, stored) for node in nodes}
-            self.version = version
-        self.read_at = time.monotonic()
-
-    def _meet(self, ray_nodes: dict[str, dict[str, Any]]) -> None:
-        scouts = {id_: Remote(Scout, where=id_) for id_ in ray_nodes}
-        asked = {id_: scout.send("describe", ray_nodes[id_]) for id_, scout in scouts.items()}
-        give_up, described = time.monotonic() + _DESCRIBE_S, []
-        for id_, answer in asked.items():
-            try:
-                described.append(fetch(answer, give_up - time.monotonic())[0])
-            except ClusterError:
-                self.nodes[id_] = None
-            scouts[id_].kill()
-        self.nodes |= {
-            node.ray_node_id: node for node in name_apart(described, filter(None, self.nodes.values()))
-        }
-
-
-_pictures: dict[tuple[Any, ...], _Picture] = {}
+_pictures: dict[tuple[Any, ...], Picture] = {}
 _lock = threading.Lock()
 
 
-def _picture(store: StorePath) -> _Picture:
+def _picture(store: StorePath) -> Picture:
     connect()
     key = (connection(), str(store), os.environ.get("PASSPORT_STORE"))
     if key not in _pictures:
         for old in [old for old in _pictures if old[0] != key[0]]:
             del _pictures[old]
-        _pictures[key] = _Picture(start_head(store))
+        _pictures[key] = Picture(start_head(store))
     _pictures[key].refresh()
     return _pictures[key]
+
+
+def label_selector(*, degraded: bool = True, store: StorePath = None) -> dict[str, str]:
+    """For Ray's `label_selector`: any node, also one that joins later, but those with a quarantined device.
+
+    Ray picks the GPU within a node, so the whole node is ruled out. So is one with a degraded device, since
+    a gang waits for its slowest member, unless `degraded` is False.
+    """
+    bad = (*UNUSABLE, "degraded") if degraded else UNUSABLE
+    with _lock:
+        picture = _picture(store)
+        picture.refresh(now=True)
+        shunned = [id_ for id_, own in picture.profiles.items() if any(p.state in bad for p in own)]
+    if shunned and len(shunned) == len(picture.profiles):
+        log.warning("every live node has a bad device: work with this selector waits until another joins")
+    return {NODE_ID: f"!in({','.join(sorted(shunned))})"} if shunned else {}
 
 
 def ray_options(
@@ -101,6 +66,14 @@ def ray_options(
     size = entry.reference_size if size is None else parse_size(size)
     with _lock:
         picture = _picture(store)
+        if (
+            picture.profiles
+            and not any(p.measured_at for own in picture.profiles.values() for p in own)
+            and not picture.swept
+        ):
+            picture.swept = True
+            probe_nodes(picture.registry, [node for node in picture.nodes.values() if node])
+            picture.refresh(now=True)
         usable = {
             id_: own for id_, own in picture.profiles.items() if not any(p.state in UNUSABLE for p in own)
         }
@@ -114,7 +87,7 @@ def ray_options(
         rates, least_s = {}, {}
         for id_, own in usable.items():
             fit = [p for p in own if p.device_kind == kind and entry.name not in p.wrong_classes]
-            if times := [p.latency(entry.name, dtype, size).seconds * p.slowdown for p in fit]:
+            if times := [p.latency(entry.name, dtype, size).seconds for p in fit]:
                 rates[id_], least_s[id_] = (
                     sum(p.cores / s for p, s in zip(fit, times, strict=True)),
                     min(times),

@@ -5,17 +5,10 @@ from collections.abc import Collection, Generator
 import ray
 
 from passport.kernels import catalogue, gpus
+from passport.kernels.catalogue import unmeasured
 from passport.kernels.probe import Prober, Progress
 from passport.model.panel import Panel
-from passport.model.records import Device, DeviceReport, Status
-
-
-def unmeasured(
-    device: Device, panel: Panel, status: Status, reason: str, *, present: bool = True
-) -> DeviceReport:
-    """The report of a device that gave no numbers: every cell says why."""
-    cells = catalogue.plan(panel, device).abandoned(status, reason)
-    return DeviceReport(device=device, status=status, reason=reason, present=present, measurements=cells)
+from passport.model.records import Device, DeviceReport
 
 
 class DeviceProber:
@@ -42,9 +35,7 @@ class DeviceProber:
     def _measure(
         self, device: Device, panel: Panel, limit_s: float, host_cores: int, excused: Collection[int]
     ) -> Generator[Progress, None, DeviceReport]:
-        is_gpu = device.device_kind == "gpu"
-        if is_gpu and (user := gpus.outside_use(device.device_id, excused)):
+        if device.device_kind == "gpu" and (user := gpus.outside_use(device.device_id, excused)):
             report = unmeasured(device, panel, "busy", user)
-        else:
-            report = yield from Prober(device, panel, limit_s, host_cores).steps()
-        return report.model_copy(update={"health": gpus.health(device.device_id)}) if is_gpu else report
+            return report.model_copy(update={"health": gpus.health(device.device_id)})
+        return (yield from Prober(device, panel, limit_s, host_cores).steps())

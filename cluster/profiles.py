@@ -21,15 +21,13 @@ def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:
             lenders = next(
                 (p.lenders for p in stored.values() if (p.device_model, p.driver_version) == kin), ()
             )
-            profile = Profile(
-                device.device_id, device.device_kind, device.device_model, state="missing", lenders=lenders
-            )
+            profile = Profile(device.device_id, device.device_kind, device.device_model, lenders=lenders)
         profiles.append(
             dataclasses.replace(
                 profile,
                 node=node.name,
                 ray_node_id=node.ray_node_id,
-                state="unmeasured" if profile.state == "missing" else profile.state,
+                state=profile.live_state if device.device_id in stored else "unmeasured",
                 cores=device.cores or 1,
                 memory_bytes=device.memory_bytes or profile.memory_bytes,
             )

@@ -22,17 +22,22 @@ from passport.model import scratch
 from passport.model.errors import ClusterError, PassportError, one_line
 
 NODE_ID = "ray.io/node-id"
+_INLINE_BYTES = 90_000
 _pickling = threading.Lock()
 
 
 @cache
-def _package() -> tuple[str, bytes]:
+def _package() -> tuple[str, list[bytes]]:
     files = bootstrap.package_files(Path(passport.__file__).parent)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, data in files.items():
             archive.writestr(name, data)
-    return bootstrap.digest_of(files), buffer.getvalue()
+    # In pieces that Ray keeps with the actor's description, where a restart finds them.
+    data = buffer.getvalue()
+    return bootstrap.digest_of(files), [
+        data[i : i + _INLINE_BYTES] for i in range(0, len(data), _INLINE_BYTES)
+    ]
 
 
 @cache
@@ -59,7 +64,8 @@ class Remote:
         with _pickling:
             shell = _shell(cls.__name__).options(**{"num_cpus": 0, "scheduling_strategy": strategy} | options)
             target = f"{cls.__module__}:{cls.__name__}"
-            self._actor = shell.remote(*_package(), target, pickle.dumps(arguments), environment or {})
+            digest, archive = _package()
+            self._actor = shell.remote(digest, target, pickle.dumps(arguments), environment or {}, *archive)
 
     def send(self, method: str, *arguments: Any) -> Any:
         return self._actor.call.remote(method, *arguments)

@@ -1,7 +1,9 @@
 """Which nodes a Fleet has, kept up to date by a thread of its own: who joins, who leaves, who is frozen."""
 
+import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -23,6 +25,7 @@ from passport.model.nodes import SUFFIX_MARK, Node, name_apart
 
 FROZEN_S = 10
 _BEAT_S = 0.5
+_VERDICTS_S = 1.5
 _START_S = 30
 _RETRY_S = 10
 
@@ -46,11 +49,17 @@ class Member:
 
 class Listener(Protocol):
     def node_up(self, member: Member, profiles: list[Profile]) -> None: ...
+    def reprofiled(self, profiles: list[Profile]) -> None: ...
     def node_down(self, member: Member, reason: str, for_good: bool) -> None: ...
     def pulse(self, member: Member, pulse: Pulse) -> None: ...
     def strangers(self, member: Member, lanes: dict[str, int | None], found: dict[str, bool]) -> None: ...
     def cluster_state(self, state: ClusterState) -> None: ...
     def disconnected(self, reason: str) -> None: ...
+
+
+def _probing_state(profile: Profile | None) -> str:
+    """One that left and is back counts as missing. One that was retired while it was there stays so."""
+    return "missing" if profile is None or profile.state != profile.live_state else profile.state
 
 
 class Roster:
@@ -64,6 +73,10 @@ class Roster:
         self._lapsed: dict[str, Member] = {}  # they lost their scout, but Ray still counts them alive
         self._probing: threading.Thread | None = None
         self._state_asked: Any = None
+        self._version: Any = None
+        self._version_asked: Any = None
+        self._version_at = 0.0
+        self.to_confirm: deque[Profile] = deque()  # suspects that the Fleet is not using just now
         self._stop = threading.Event()
         self._connection = connection()
         self._thread = threading.Thread(target=self._watch, name="passport-roster", daemon=True)
@@ -100,6 +113,8 @@ class Roster:
                 self._follow_ray()
                 self._admit(wait=False)
                 self._read_state()
+                self._read_verdicts()
+                self._confirm()
             except Exception as error:
                 if not self._stop.is_set():
                     log.warning("cannot follow the cluster: %s", error)
@@ -188,61 +203,80 @@ class Roster:
             asked, self._state_asked = self._state_asked, None
             self._post(self._listener.cluster_state, fetch(asked))
 
+    def _read_verdicts(self) -> None:
+        """New passports and verdicts, whoever stored them."""
+        if self._version_asked is None:
+            if time.monotonic() > self._version_at + _VERDICTS_S:
+                self._version_asked = self._registry.send("read", "version", [])
+        elif ray.wait([self._version_asked], timeout=0)[0]:
+            asked, self._version_asked, self._version_at = self._version_asked, None, time.monotonic()
+            if (version := fetch(asked)) != self._version:
+                stored, self._version = load_profiles(self._registry), version
+                joined = (member for member in self.members.values() if member.joined)
+                self._post(self._listener.reprofiled, [p for m in joined for p in self._profiles(m, stored)])
+
+    def _confirm(self) -> None:
+        if self.to_confirm and not (self._probing and self._probing.is_alive()):
+            suspect = self.to_confirm.popleft()
+            if (member := self.members.get(suspect.ray_node_id)) and member.node:
+                others = [d.device_id for d in member.node.devices if d.device_id != suspect.device_id]
+                self._in_background(self._probe_again, member.node, others)
+
+    def _probe_again(self, node: Node, spared: list[str]) -> None:
+        with contextlib.suppress(Exception):  # it then stays suspect until a sweep reaches it
+            probe_nodes(self._registry, [node], spared)
+
+    def _in_background(self, probe: Any, *arguments: Any) -> None:
+        self._probing = threading.Thread(target=probe, args=arguments, name="passport-probe", daemon=True)
+        self._probing.start()
+
     def _admit(self, wait: bool) -> None:
         if self._probing and self._probing.is_alive():
             return
         new = [member for member in self.members.values() if member.node and not member.joined]
         if not new:
             return
+        self._version = self._version or self._registry.ask("read", "version", [])
         profiles = load_profiles(self._registry)
         unknown = [member for member in new if member.node and self._lacks_passport(member.node, profiles)]
         for member in new:
             if member not in unknown:
                 self._join(member, profiles)
         if unknown and wait and len(unknown) == len(new):
-            self._probe(unknown)
+            self._probe(unknown, profiles)
         elif unknown:
-            self._probing = threading.Thread(
-                target=self._probe, args=(unknown,), name="passport-probe", daemon=True
-            )
-            self._probing.start()
+            self._in_background(self._probe, unknown, profiles)
 
     def _lacks_passport(self, node: Node, profiles: dict[str, Profile]) -> bool:
         states = (
-            profiles[device.device_id].state if device.device_id in profiles else "missing"
+            _probing_state(profiles.get(device.device_id))
             for device in node.devices
             if not self.excludes(node, device.device_id)
         )
         member = self.members[node.ray_node_id]
         # A GPU that cannot be probed must not cost every Fleet a sweep.
-        wanted = {"missing", "retired"} | (
-            {"unmeasured"} if member.has_cupy or not node.gpu_tokens else set()
-        )
+        wanted = {"missing"} | ({"unmeasured"} if member.has_cupy or not node.gpu_tokens else set())
         return bool(wanted.intersection(states))
 
-    def _probe(self, members: list[Member]) -> None:
+    def _probe(self, members: list[Member], stored: dict[str, Profile]) -> None:
         nodes = [member.node for member in members if member.node]
         log.info("running a quick sweep of %s", ", ".join(node.name for node in nodes))
         try:
             spared = [d.device_id for node in nodes for d in node.devices if self.excludes(node, d.device_id)]
             for trouble in probe_nodes(self._registry, nodes, spared).troubles:
-                log.warning(
-                    "%s is used without a full passport: %s",
-                    trouble.device_id or trouble.node,
-                    trouble.reason,
-                )
+                log.warning("while probing new nodes, %s", trouble)
             profiles = load_profiles(self._registry)
         except Exception as error:
             if self._stop.is_set():
                 return
             if threading.current_thread() is not self._probing:
                 raise
-            log.warning("new nodes are used without passports: %s", error)
-            profiles = {}
+            log.warning("new nodes are used without new passports: %s", error)
+            profiles = stored
         for member in members:
             self._join(member, profiles)
 
-    def _join(self, member: Member, stored: dict[str, Profile]) -> None:
+    def _profiles(self, member: Member, stored: dict[str, Profile]) -> list[Profile]:
         assert member.node
         node = member.node
         profiles = [p for p in live_profiles(node, stored) if not self.excludes(node, p.device_id)]
@@ -250,6 +284,9 @@ class Roster:
             profile.has_cupy = member.has_cupy
             if profile.device_kind == "cpu":
                 profile.memory_bytes = member.ray_node["Resources"].get("memory", profile.memory_bytes)
-        member.joined = True
-        self._lapsed.pop(node.ray_node_id, None)
+        return profiles
+
+    def _join(self, member: Member, stored: dict[str, Profile]) -> None:
+        profiles, member.joined = self._profiles(member, stored), True
+        self._lapsed.pop(member.ray_node["NodeID"], None)
         self._post(self._listener.node_up, member, profiles)

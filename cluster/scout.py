@@ -11,7 +11,7 @@ import ray
 
 from passport.cluster import wire
 from passport.cluster.describe import describe
-from passport.kernels import gpus
+from passport.kernels import gpus, software
 from passport.model.nodes import Node
 
 
@@ -24,6 +24,9 @@ class Scout:
     def describe(self, ray_node: dict[str, Any]) -> tuple[Node, bool]:
         """The node, and whether it has CuPy."""
         return describe(ray_node), find_spec("cupy") is not None
+
+    def inspect(self) -> software.Setup:
+        return software.inspect()
 
     def pulse(self, pids: Collection[int]) -> Pulse:
         pulse = Pulse({}, [])

@@ -1,5 +1,6 @@
 """What a Fleet does about news of its nodes."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from passport.cluster.dispatcher import Dispatcher
 
 _WAITING_SHARE = 0.2  # of a core: a task that uses less is waiting for something
+_DOUBT_S = 600  # between two doubts of one device
 _SHUN_S = 3  # a GPU stays paused at least this long after an outsider was seen
 
 
@@ -39,6 +41,8 @@ class Upkeep:
         self._free: dict[str, dict[str, float]] = {}  # by node
         self._cpu_s: dict[Slot, tuple[float, float, object]] = {}  # when, how much, and for which flight
         self._waiting: set[Slot] = set()
+        self._doubted: set[str] = set()  # and not yet probed
+        self._doubted_at: dict[str, float] = {}
         self._stopped_at: dict[int, float] = {}
 
     def node_up(self, member: Member, profiles: list[Profile]) -> None:
@@ -55,6 +59,36 @@ class Upkeep:
                 # So that a first task's choice of node does not hang on which one happens to be warm.
                 self._keeper.prewarm((profile.device_id, 0))
         self.profiles = self.profiles | {profile.device_id: profile for profile in profiles}
+
+    def reprofiled(self, profiles: list[Profile]) -> None:
+        pools, changed = self._dispatcher.planner.pools.by_id, {}
+        for profile in profiles:
+            old = self.profiles.get(profile.device_id)
+            if old and (old.state, old.measured_at) != (profile.state, profile.measured_at):
+                changed[profile.device_id] = profile
+                if profile.state != old.state and profile.state in ("degraded", *UNUSABLE):
+                    log.warning("%s is %s", profile.device_id, profile.state)
+                # A new profile wipes the pace that its tasks showed, which mere suspicion does not replace.
+                only_doubted = profile.state == "suspect" and old.measured_at == profile.measured_at
+                if not pools[profile.device_id].down and not only_doubted:
+                    self._bring_up(profile)
+        self.profiles = self.profiles | changed if changed else self.profiles
+
+    def _doubt(self, now: float) -> None:
+        """Tell the registry of devices on which tasks keep running long, and have them probed once idle."""
+        planner = self._dispatcher.planner
+        for index in planner.estimator.laggards():
+            device_id, ratio = (
+                planner.pools.all[index].profile.device_id,
+                math.exp(planner.estimator.pace[index]),
+            )
+            if now >= self._doubted_at.get(device_id, -math.inf) + _DOUBT_S:
+                self._doubted_at[device_id] = now
+                self._doubted.add(device_id)
+                self._dispatcher.doubt(device_id, f"tasks ran {ratio:.2g}× slower there than they did before")
+        for device_id in [id_ for id_ in self._doubted if not planner.pools.by_id[id_].held]:
+            self._doubted.remove(device_id)
+            self._dispatcher.roster.to_confirm.append(planner.pools.by_id[device_id].profile)
 
     def _bring_up(self, profile: Profile) -> None:
         self._occupied.pop(profile.device_id, None)
@@ -142,6 +176,7 @@ class Upkeep:
     def cluster_state(self, state: ClusterState) -> None:
         dispatcher, now = self._dispatcher, time.monotonic()
         self._free = state.available
+        self._doubt(now)
         totals = {id_: member.ray_node["Resources"] for id_, member in dispatcher.roster.members.items()}
         dispatcher.neighbours.review(state, totals, self._waiting, now)
         joining = any(not member.joined for member in dispatcher.roster.members.values())

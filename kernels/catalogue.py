@@ -11,7 +11,7 @@ from passport.model.classes import Problem
 from passport.model.errors import one_line
 from passport.model.kernel import KernelSpec
 from passport.model.panel import Panel, Probe
-from passport.model.records import Cell, Device, Measurement, Status
+from passport.model.records import Cell, Device, DeviceReport, Measurement, Status
 
 GROUP = "passport.backends"
 NO_KERNEL = "none"
@@ -73,13 +73,26 @@ def unbuilt(spec: KernelSpec) -> str | None:
     return describe_failure(ModuleNotFoundError(name=lacking[0])) if lacking else None
 
 
+def specs() -> list[KernelSpec]:
+    """Every kernel of every backend that loads here."""
+    loaded = (b for kind in ("cpu", "gpu") for b in backends(kind).values() if not isinstance(b, str))
+    return [kernel.spec for backend in loaded for kernel in backend.kernels()]
+
+
+def library_versions(device_kind: str) -> dict[str, str]:
+    """Of the backends that can tell without opening the device."""
+    tellers = (getattr(backend, "library_versions", dict) for backend in backends(device_kind).values())
+    return {name: version for tell in tellers for name, version in tell().items()}
+
+
 def plan(panel: Panel, device: Device) -> Plan:
     """Each cell once, with a problem's cells side by side."""
+    panel.run_plugins()
     cells: dict[Problem, dict[Cell, Planned | Measurement]] = {}
     for probe in panel.probes:
         for problem in probe.problems() if device.device_kind in probe.devices else ():
             for name, backend in backends(device.device_kind).items():
-                for item in _cells(name, backend, problem, probe, device, panel.siblings):
+                for item in _cells(name, backend, problem, probe, device, panel):
                     cells.setdefault(problem, {})[item.cell] = item
     items = [item for group in cells.values() for item in group.values()]
     return Plan(
@@ -87,8 +100,16 @@ def plan(panel: Panel, device: Device) -> Plan:
     )
 
 
+def unmeasured(
+    device: Device, panel: Panel, status: Status, reason: str, *, present: bool = True
+) -> DeviceReport:
+    """The report of a device that gave no numbers: every cell says why."""
+    cells = plan(panel, device).abandoned(status, reason)
+    return DeviceReport(device=device, status=status, reason=reason, present=present, measurements=cells)
+
+
 def _cells(
-    name: str, backend: Backend | str, problem: Problem, probe: Probe, device: Device, siblings: bool
+    name: str, backend: Backend | str, problem: Problem, probe: Probe, device: Device, panel: Panel
 ) -> Iterator[Planned | Measurement]:
     blank = Cell(problem, name, NO_KERNEL, NO_KERNEL, 1 if device.cores else 0)
     if isinstance(backend, str):
@@ -101,8 +122,8 @@ def _cells(
         )
     judged = [(k, k.spec.obstacle(device) or unbuilt(k.spec)) for k in suited]
     judged.sort(key=lambda pair: (pair[1] is not None, -pair[0].spec.preference, pair[0].spec.name))
-    for kernel, obstacle in judged if siblings else judged[:1]:
-        most = device.cores if device.cores and kernel.spec.threaded else blank.threads
+    for kernel, obstacle in judged if panel.siblings else judged[:1]:
+        most = device.cores if device.cores and kernel.spec.threaded and panel.threaded else blank.threads
         for threads in sorted({blank.threads, most}):
             cell = kernel.spec.cell(problem, threads)
             yield Measurement(cell, "not_probed", obstacle) if obstacle else Planned(cell, backend, kernel)

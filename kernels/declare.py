@@ -9,11 +9,14 @@ from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from passport.kernels.backend import Call, Kernel, Run
-from passport.model.kernel import KernelSpec
+from passport.kernels.workloads import WORKLOADS, Workload
+from passport.model.classes import CLASSES, KernelClass, Problem, add_class, class_key
+from passport.model.errors import UsageError, unknown
+from passport.model.kernel import BUILT_IN_BACKENDS, USER_BACKEND, KernelSpec
 
 Bind = TypeVar("Bind", bound=Callable[[Call], Run])
 
-DECLARED: dict[str, dict[tuple[str, str], Kernel]] = defaultdict(dict)  # backend -> (op, name) -> kernel
+DECLARED: dict[str, dict[tuple[str, str, str], Kernel]] = defaultdict(dict)  # by backend
 
 
 def kernel(
@@ -25,20 +28,45 @@ def kernel(
     `parameters`: give there whatever else decides its speed.
     """
 
+    if backend not in BUILT_IN_BACKENDS:
+        raise unknown("backend", backend, BUILT_IN_BACKENDS)
+    if op not in WORKLOADS:
+        raise unknown("op", op, WORKLOADS)
+
     def declare(bind: Bind) -> Bind:
         text = "\n".join([repr(parameters), *_sources(bind, set())])
         spec = KernelSpec(
             name=name,
             op=op,
-            backend=backend,
+            # Told apart, since only a built-in kernel's wrong answer is the device's fault.
+            backend=backend if bind.__module__.startswith("passport.") else USER_BACKEND,
             device_kind="gpu" if backend == "cuda" else "cpu",
             revision=hashlib.sha256(text.encode()).hexdigest()[:12],
             **facts,
         )
-        DECLARED[backend][op, name] = Kernel(spec, bind)
+        DECLARED[backend][spec.backend, op, name] = Kernel(spec, bind)
         return bind
 
     return declare
+
+
+def kernel_class(
+    name: str,
+    op: str,
+    workload: Workload,
+    *,
+    reference_size: int,
+    exponent: float = 1.0,
+    throughput_unit: str = "Melements/s",
+    work: Callable[[Problem], float] = lambda problem: problem.size / 1e6,
+) -> None:
+    """Add a class with one op. Time grows as size ** `exponent`; throughput is `work` over time."""
+    if op in WORKLOADS and op not in getattr(CLASSES.get(class_key(name)), "ops", ()):
+        raise UsageError(f"op {op!r} belongs to another class")
+    add_class(
+        KernelClass(class_key(name), (op,), "elements", reference_size, throughput_unit, work, exponent)
+    )
+    WORKLOADS[op] = workload
 
 
 def _sources(function: Any, seen: set[Any]) -> Iterator[str]:

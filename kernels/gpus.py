@@ -41,9 +41,15 @@ def _handle(device_id: str) -> Any:
     return nvml.nvmlDeviceGetHandleByUUID(device_id.partition("~")[0])
 
 
-def discover() -> Inventory:
-    """The GPUs that this process may use."""
+def discover(only: str | None = None) -> Inventory:
+    """The GPUs that this process may use. `only` are some of them, in the words of CUDA_VISIBLE_DEVICES."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if only is not None:
+        if not only:
+            return Inventory([], [])
+        visible, faults = discover()
+        tokens = map(str.strip, wanted.split(",")) if wanted else map(str, range(len(visible)))
+        return Inventory([d for t, d in zip(tokens, visible, strict=False) if t in only.split(",")], faults)
     if wanted is not None and wanted.strip() in ("", "-1", "NoDevFiles"):
         return Inventory([], [])
     try:
@@ -123,6 +129,11 @@ def _cuda_buses() -> list[str] | None:
     return [
         "" if cuda.cuDeviceGetPCIBusId(text, 32, i) else _bus(text.value.decode()) for i in range(count.value)
     ]
+
+
+def cuda_version() -> int | None:
+    """The newest major version of CUDA that the driver runs."""
+    return (_ask(nvml.nvmlSystemGetCudaDriverVersion) or 0) // 1000 or None
 
 
 def health(device_id: str) -> Health:

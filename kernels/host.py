@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from passport.model.records import Device
+from passport.model.records import Device, Health
 
 ROOT = Path("/")
-_ISA = re.compile(r"s?sse[\d_]*|avx.*|fma|f16c|bmi\d|amx.*|neon|asimd.*|sve.*|sme2?|fphp|bf16|i8mm")
+ISA = re.compile(r"s?sse[\d_]*|avx.*|fma|f16c|bmi\d|amx.*|neon|asimd.*|sve.*|sme2?|fphp|bf16|i8mm")
 _ARCH = {"amd64": "x86_64", "arm64": "aarch64"}
 _UNLIMITED = 2**60
 
@@ -50,7 +50,7 @@ def describe_cpu(node: str, ray_cpus: float | None = None, root: Path = ROOT) ->
 
 def usable_cores(root: Path = ROOT) -> int:
     """A quota is rounded down: more threads than it covers would only be throttled."""
-    allowed = len(_affinity())
+    allowed = len(affinity())
     return max(1, min(allowed, math.floor(cpu_quota(root) or allowed)))
 
 
@@ -69,7 +69,22 @@ def free_memory_bytes(root: Path = ROOT) -> int:
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory(root))]))
 
 
-def _affinity() -> set[int]:
+def cpu_health(root: Path = ROOT) -> Health:
+    """Where Linux tells, which a virtual machine seldom does."""
+    scaling = root / f"sys/devices/system/cpu/cpu{min(affinity())}/cpufreq"
+    now, most = (_read(scaling / name) for name in ("scaling_cur_freq", "scaling_max_freq"))
+    chips = (
+        chip for chip in root.glob("sys/class/hwmon/*") if _read(chip / "name") in ("coretemp", "k10temp")
+    )
+    degrees = [int(text) / 1000 for chip in chips if (text := _read(chip / "temp1_input")).isdigit()]
+    return Health(
+        clock_mhz=int(now) // 1000 if now.isdigit() else None,
+        max_clock_mhz=int(most) // 1000 if most.isdigit() else None,
+        temperature_c=max(degrees, default=None),
+    )
+
+
+def affinity() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
@@ -118,7 +133,7 @@ def _linux(root: Path) -> dict[str, object]:
         parts = sorted(set(zip(info.get("cpu implementer", []), info.get("cpu part", []), strict=False)))
         model = " + ".join(f"Arm {maker}:{part}" for maker, part in parts) or platform.machine()
     flags = (info.get("flags") or info.get("features") or [""])[0].split()
-    system, allowed = root / "sys/devices/system", _affinity()
+    system, allowed = root / "sys/devices/system", affinity()
     caches = sorted(
         (_read(index / "level"), int(_read(index / "size").rstrip("K") or 0) * 1024)
         for index in system.glob(f"cpu/cpu{min(allowed)}/cache/index*")
@@ -129,7 +144,7 @@ def _linux(root: Path) -> dict[str, object]:
     numa = [node for node in system.glob("node/node[0-9]*") if _cpu_list(_read(node / "cpulist")) & allowed]
     return {
         "device_model": model,
-        "isa": sorted(filter(_ISA.fullmatch, flags)),
+        "isa": sorted(filter(ISA.fullmatch, flags)),
         "cache_bytes": [size for _, size in caches],
         "efficiency_cores": len(atoms) or sum(capacity < 0.75 * max(capacities) for capacity in capacities),
         "numa_nodes": len(numa) or None,
@@ -152,7 +167,7 @@ def parse_sysctl(listing: str) -> dict[str, object]:
     caches = (int(values.get(f"hw.{level}cachesize", 0)) for level in ("l1d", "l2", "l3"))
     return {
         "device_model": values.get("machdep.cpu.brand_string", platform.machine()),
-        "isa": sorted(filter(_ISA.fullmatch, names)),
+        "isa": sorted(filter(ISA.fullmatch, names)),
         "cache_bytes": [size for size in caches if size],
         "efficiency_cores": int(values.get("hw.perflevel1.logicalcpu", 0)),
     }

@@ -10,15 +10,16 @@ from itertools import groupby
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from passport.kernels import catalogue, timing
+from passport.kernels import catalogue, gpus, timing
 from passport.kernels.backend import Call, Run, Session
 from passport.kernels.buffers import DeviceBuffers, HostBuffers, data_bytes
 from passport.kernels.catalogue import Planned, describe_failure
-from passport.kernels.host import free_memory_bytes
+from passport.kernels.company import Company
+from passport.kernels.host import cpu_health, free_memory_bytes
 from passport.kernels.verify import Reference
 from passport.model.classes import CLASSES, Problem
 from passport.model.panel import Panel
-from passport.model.records import Bandwidths, Cell, Device, DeviceReport, Measurement, Status
+from passport.model.records import Bandwidths, Cell, Device, DeviceReport, Health, Measurement, Status
 
 Progress = tuple[float, str]  # the share done, and what comes next
 
@@ -52,6 +53,7 @@ class Prober:
         self._buffers: dict[str, DeviceBuffers] = {}  # by backend
         self._results: dict[Cell, Measurement] = {}
         self._checked: list[_Checked] = []
+        self._health = Health()
 
     def steps(self) -> Generator[Progress, None, DeviceReport]:
         yield 0, "loading backends"
@@ -78,6 +80,7 @@ class Prober:
             reason=reason,
             versions={k: v for b in self._buffers.values() for k, v in b.session.versions.items()},
             bandwidths=bandwidths,
+            health=self._health,
             measurements=measurements,
         )
 
@@ -173,19 +176,23 @@ class Prober:
         return np.asarray(session.get(own))
 
     def _time_all(self) -> Iterator[Progress]:
+        company = Company(self._device)
         for done, series in timing.sample([entry.series for entry in self._checked], self._panel.budget_s):
             if time.monotonic() > self._stop_at:
                 break
+            company.glance()
             yield 0.5 + done / 2, series.label
+        load = company.outside_load()
+        self._health = cpu_health() if self._device.cores else gpus.health(self._device.device_id)
         for entry in self._checked:
             if entry.series.error:
                 reason = describe_failure(entry.series.error)
                 self._results[entry.cell] = Measurement(entry.cell, "failed", reason)
             elif len(entry.series.samples) >= timing.MIN_ROUNDS:
-                self._results[entry.cell] = _measured(entry)
+                self._results[entry.cell] = _measured(entry, company.crowds(load, entry.cell.threads))
 
 
-def _measured(entry: _Checked) -> Measurement:
+def _measured(entry: _Checked, shared: bool) -> Measurement:
     problem, latency_s = entry.cell.problem, entry.series.median_s
     kernel_class = CLASSES[problem.kernel_class]
     return Measurement(
@@ -198,6 +205,7 @@ def _measured(entry: _Checked) -> Measurement:
         throughput=kernel_class.work(problem) / latency_s,
         throughput_unit=kernel_class.throughput_unit,
         max_rel_error=entry.error,
+        shared=shared,
     )
 
 

@@ -4,10 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from passport.cluster.check import check as check
     from passport.cluster.fleet import Fleet as Fleet
+    from passport.cluster.options import label_selector as label_selector
     from passport.cluster.options import ray_options as ray_options
     from passport.cluster.sweep import sweep as sweep
     from passport.cluster.task import task as task
+    from passport.estimates import estimate as estimate
+    from passport.estimates import matmul_model as matmul_model
+    from passport.kernels.declare import kernel as kernel
+    from passport.kernels.declare import kernel_class as kernel_class
+    from passport.kernels.workloads import Workload as Workload
     from passport.model.errors import PassportError as PassportError
     from passport.store import Store as Store
 
@@ -16,11 +23,18 @@ _HOMES = {
     "Fleet": "cluster.fleet",
     "PassportError": "model.errors",
     "Store": "store",
+    "Workload": "kernels.workloads",
+    "check": "cluster.check",
+    "estimate": "estimates",
+    "kernel": "kernels.declare",
+    "kernel_class": "kernels.declare",
+    "label_selector": "cluster.options",
+    "matmul_model": "estimates",
     "ray_options": "cluster.options",
     "sweep": "cluster.sweep",
     "task": "cluster.task",
 }
-_SUBPACKAGES = ("cost", "kernels", "model", "placement")
+_SUBPACKAGES = ("cost", "drift", "kernels", "model", "placement")
 __all__ = list(_HOMES)
 
 

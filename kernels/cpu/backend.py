@@ -13,14 +13,14 @@ import scipy
 from threadpoolctl import ThreadpoolController
 
 from passport.kernels.backend import Kernel, Run
-from passport.kernels.cpu.jit import target
 from passport.kernels.declare import DECLARED
 from passport.kernels.host import free_memory_bytes
 from passport.kernels.timing import median_time, wall_time
 from passport.kernels.workloads import Array
+from passport.model.compiling import target
 from passport.model.records import Bandwidths, Device, DeviceKind
 
-_MODULES = ("streams", "pairs", "walks", "fft", "matmul")
+_MODULES = ("streams", "pairs", "walks", "fft", "matmul", "tiled")
 
 
 class HostSession:
@@ -86,6 +86,7 @@ class HostSession:
 class CpuBackend:
     name = "cpu"
     device_kind: DeviceKind = "cpu"
+    library_versions = staticmethod(HostSession.library_versions)
 
     def __init__(self) -> None:
         for module in _MODULES:

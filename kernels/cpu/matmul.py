@@ -6,9 +6,9 @@ import numpy as np
 from numba import prange
 
 from passport.kernels.backend import Call, Run
-from passport.kernels.cpu.jit import jit
 from passport.kernels.declare import kernel
 from passport.kernels.workloads import Array
+from passport.model.compiling import jit
 
 _DEPTH = 64  # rows of B that one pass keeps in the cache
 

@@ -7,7 +7,6 @@ import numpy as np
 from numba import prange
 
 from passport.kernels.backend import Call, Run
-from passport.kernels.cpu.jit import jit, share
 from passport.kernels.cpu.simd import (
     LINE_BYTES,
     add,
@@ -23,10 +22,18 @@ from passport.kernels.cpu.simd import (
 )
 from passport.kernels.declare import kernel
 from passport.kernels.workloads import AXPB_A, AXPB_B, Array, stencil_by_slices
+from passport.model.compiling import jit
 
 _STREAM_BYTES = 2**24  # an output this large would only push the input out of the cache
 _SUM_BLOCK = 4096  # partial sums move to float64 this often
 _SCAN_BLOCK = 2**16  # a thread's share of one round: it must stay cached between two passes
+
+
+@jit()
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """One thread's stretch of `count` items. It starts on a cache line."""
+    step = (count + 64 * parts - 1) // (64 * parts) * 64
+    return min(part * step, count), min((part + 1) * step, count)
 
 
 def _streams(out: Array) -> bool:

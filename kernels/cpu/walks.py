@@ -6,9 +6,9 @@ import numpy as np
 from numba import prange, uint32
 
 from passport.kernels.backend import Call, Run
-from passport.kernels.cpu.jit import jit
 from passport.kernels.declare import kernel
 from passport.kernels.workloads import WALK_GROUP, WALK_MAX_STEPS, Array
+from passport.model.compiling import jit
 
 
 @jit()

@@ -106,6 +106,7 @@ class CudaSession:
 class CudaBackend:
     name = "cuda"
     device_kind: DeviceKind = "gpu"
+    library_versions = staticmethod(CudaSession.library_versions)
 
     def __init__(self) -> None:
         for module in ("own", "libraries"):

@@ -6,16 +6,21 @@ import typer
 
 from passport.cli.options import AskOption, DtypeOption, Format, FormatOption, StoreOption, note, reading
 from passport.cli.output import print_rows
-from passport.model.classes import find_class, find_dtype
+from passport.model.classes import find_dtype, make_problem
+from passport.model.errors import UsageError
 from passport.model.units import parse_size
 
-_COLUMNS = ("node", "device_model", "compute_s", "copy_s", "queue_s", "finish_s", "basis", "reason")
+_MOST_FITTED = 20
+_COLUMNS = ("device_id", "device_model", "compute_s", "copy_s", "queue_s", "finish_s", "basis", "reason")
 
 
 def explain(
     kernel_class: Annotated[str, typer.Argument(metavar="CLASS")],
     size: Annotated[
         str | None, typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the reference.")
+    ] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="MxKxN", help="For a matrix product, in place of --size.")
     ] = None,
     dtype: DtypeOption = "float32",
     cores: Annotated[int, typer.Option(min=1, metavar="N", help="Cores that the task asks for.")] = 1,
@@ -29,14 +34,34 @@ def explain(
 ) -> None:
     """Where a task would run: each device's compute, copy and queue time, or why it is ruled out."""
     from passport.cost import profiles_of
+    from passport.estimates import matmul_models, stored_class
     from passport.placement import explain as why
     from passport.placement.policy import find_policy
 
-    entry, dtype, chosen = find_class(kernel_class), find_dtype(dtype), find_policy(policy)
-    work = why.typical_work(entry.name, dtype, parse_size(size) if size else entry.reference_size, cores)
+    dtype, chosen, sides = find_dtype(dtype), find_policy(policy), _parse_shape(shape) if shape else None
+    wanted = make_problem("", "", dtype, sides).size if sides else parse_size(size) if size else None
     with reading(store, address) as source:
+        entry = stored_class(kernel_class, source)
+        work = why.typical_work(entry.name, dtype, wanted or entry.reference_size, cores)
         profiles = profiles_of(*source.profile_tables())
-    verdicts = why.explain(why.planner_with(list(profiles.values()), chosen, [work] * ahead), work)
-    print_rows(why.Verdict._fields, verdicts, format, _COLUMNS)
+        verdicts = why.explain(why.planner_with(list(profiles.values()), chosen, [work] * ahead), work)
+        cpus = [v.device_id for v in verdicts if v.device_kind == "cpu" and entry.name == "dense_linear"]
+        models = matmul_models(source, cpus[:_MOST_FITTED], dtype)
+    sides = sides or (wanted or entry.reference_size,) * 3
+    tiled = {id_: model.preferred(*sides) for id_, model in models.items()}
+    rows = [
+        (*v, name, models[v.device_id].predict(name, *sides) if name else None)
+        for v in verdicts
+        for name in [tiled.get(v.device_id)]
+    ]
+    extra = ("tiled_kernel", "tiled_s")
+    print_rows((*why.Verdict._fields, *extra), rows, format, (*_COLUMNS, *extra) if models else _COLUMNS)
     if verdicts and verdicts[0].chosen:
         note(f"It goes to {verdicts[0].device_id}, with {ahead} task(s) queued before it.")
+
+
+def _parse_shape(text: str) -> tuple[int, int, int]:
+    sides = text.lower().replace(",", "x").replace("×", "x").split("x")
+    if len(sides) != 3:
+        raise UsageError(f"{text!r} is not a shape: write m, k and n like 32x4096x1024")
+    return parse_size(sides[0]), parse_size(sides[1]), parse_size(sides[2])

@@ -1,11 +1,11 @@
 """The `passport` command. Each command imports what it needs when it runs, to keep start-up short."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
-from passport.cli import explain, measure, query
+from passport.cli import doctor, explain, health, kernels, measure, pages, query, show, storage, watch
 from passport.model.errors import PassportError, UsageError
 
 app = typer.Typer(
@@ -15,8 +15,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (measure.sweep, query.fastest, query.show, query.sql, explain.explain):
-    app.command()(command)
+COMMANDS: list[Callable[..., None]] = [
+    *(measure.sweep, measure.check, watch.watch),
+    *(query.fastest, show.show, query.sql, explain.explain, kernels.kernels),
+    *(health.drift, *health.ACTIONS),
+    *(pages.report, pages.serve),
+    *(doctor.doctor, storage.export, storage.import_, storage.prune),
+]
+for command in COMMANDS:
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

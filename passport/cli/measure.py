@@ -7,11 +7,13 @@ import typer
 from passport.cli.options import (
     FOUND_TROUBLE,
     AddressOption,
+    AskOption,
     Format,
     FormatOption,
     StoreOption,
     cluster_head,
     note,
+    stdout_kept_for_rows,
 )
 from passport.cli.output import print_rows
 from passport.cli.query import FASTEST_COLUMNS
@@ -20,8 +22,9 @@ from passport.model.units import parse_duration
 
 def sweep(
     panel: Annotated[
-        str, typer.Option(metavar="NAME|FILE", help="quick, standard, full, or a TOML file.")
-    ] = "standard",
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="quick, standard (the default), full, or a TOML file."),
+    ] = None,
     node: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this node. Repeatable.")
     ] = None,
@@ -31,20 +34,25 @@ def sweep(
     deadline: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 90s. Default: the panel's.")
     ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Only devices whose passport no longer stands.")
+    ] = False,
+    max_age: Annotated[str | None, typer.Option(metavar="AGE", help="For --stale. Default: 7d.")] = None,
     store: StoreOption = None,
     address: AddressOption = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Measure every node, store the passports, and print the fastest device per class."""
     from passport.cli.progress import live_progress
-    from passport.model.panel import choose_panel
+    from passport.model.panel import MAX_AGE_S, choose_panel
 
     chosen = choose_panel(panel, classes or [], parse_duration(deadline) if deadline else None)
+    max_age_s = parse_duration(max_age) if max_age else MAX_AGE_S if stale else None
     with cluster_head(store, address) as head:
         from passport.cluster.sweep import run_sweep
 
         with live_progress() as progress:
-            result = run_sweep(head, chosen, node or [], progress=progress)
+            result = run_sweep(head, chosen, node or [], progress, max_age_s)
         names, rows = head.ask("read", "rows", ["FROM fastest"])
     print_rows(names, rows, format, FASTEST_COLUMNS)
     note(
@@ -53,4 +61,22 @@ def sweep(
     for trouble in result.troubles:
         note(str(trouble))
     if result.troubles:
+        raise typer.Exit(FOUND_TROUBLE)
+
+
+def check(store: StoreOption = None, address: AskOption = None, format: FormatOption = Format.table) -> None:
+    """Probe the devices that this process holds, and judge them against their past and their peers."""
+    from passport.cluster import check as checking
+
+    with stdout_kept_for_rows():
+        result = checking.check(store=store, address=address)
+    print_rows(
+        checking.DeviceCheck._fields,
+        result.devices,
+        format,
+        ("device_id", "device_model", "state", "message"),
+    )
+    for fault in result.faults:
+        note(fault)
+    if not result.ok:
         raise typer.Exit(FOUND_TROUBLE)

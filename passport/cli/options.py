@@ -21,7 +21,9 @@ class Format(StrEnum):
 StoreOption = Annotated[
     str | None,
     typer.Option(
-        "--store", metavar="PATH", help="The store. Default: PASSPORT_STORE, else your data folder."
+        "--store",
+        metavar="PATH",
+        help="A folder, or s3://bucket/prefix. Default: PASSPORT_STORE, else your data folder.",
     ),
 ]
 AddressOption = Annotated[
@@ -47,22 +49,29 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def cluster_head(store: str | None, address: str | None) -> Iterator[Any]:
-    """The registry actor. Meanwhile all that Ray prints goes to stderr, since stdout is for rows."""
+def stdout_kept_for_rows() -> Iterator[None]:
+    """Meanwhile all that Ray prints goes to stderr."""
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
-            from passport.cluster.connect import connect
-            from passport.cluster.head import head
-
-            connect(address, quiet=True)
-            with head(store) as actor:
-                yield actor
+            yield
     finally:
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+@contextmanager
+def cluster_head(store: str | None, address: str | None) -> Iterator[Any]:
+    """The registry actor."""
+    with stdout_kept_for_rows():
+        from passport.cluster.connect import connect
+        from passport.cluster.head import head
+
+        connect(address, quiet=True)
+        with head(store) as actor:
+            yield actor
 
 
 class _HeadStore:
@@ -89,6 +98,18 @@ def reading(store: str | None, address: str | None) -> Iterator[Any]:
         from passport.store import Store
 
         yield _announced(Store(store))
+
+
+@contextmanager
+def writing(store: str | None, address: str | None) -> Iterator[Any]:
+    """The registry's desk: here and without Ray, unless an address is given."""
+    if address:
+        with cluster_head(store, address) as actor:
+            yield actor
+    else:
+        from passport.registry.desk import Desk
+
+        yield Desk(store)
 
 
 def _announced(store: Any) -> Any:

@@ -70,6 +70,18 @@ def print_table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         )
 
 
+@_until_the_reader_leaves()
+def print_heading(text: str) -> None:
+    print(f"\n{text}")
+
+
+def sparkline(ratios: Sequence[float], width: int = 24) -> str:
+    """The last values, higher for slower. Its scale is at least 20%, so that noise looks like noise."""
+    logs = [math.log(ratio) for ratio in ratios[-width:]]
+    span = max(max(logs, default=0) - min(logs, default=0), 0.2)
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * (value - min(logs)) / span)] for value in logs)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None  # JSON has no infinity
@@ -93,6 +105,8 @@ def _field(value: Any) -> Any:
 def _cell(name: str, value: Any, friendly: bool) -> str:
     if value is None:
         return ""
+    if friendly and isinstance(value, list | tuple):
+        return " ".join(map(str, value))
     if isinstance(value, float):
         if friendly and name.endswith("_s") and not name.endswith("_per_s"):
             return format_seconds(value)

@@ -21,6 +21,7 @@ _CALL_S = {"cpu": 5e-6, "gpu": 150e-6}  # Python's own time around a kernel, and
 _UNKNOWN_S = {"cpu": 10e-3, "gpu": 2.5e-3}  # a function with no class, until it has run once
 _WARM_UP_S = {"cpu": 0.5, "gpu": 3.0}  # what imports and compilation may add to a lane's first run
 _TELLING_S = 2e-3  # a shorter task says more about the operating system than about the device
+_LAGGING = 5  # runs in a row
 _STALE = 0.1  # estimates are made anew once they have moved this far
 
 
@@ -92,7 +93,7 @@ class Estimator:
                 [function.offsets.get(i, 0.0) for i in range(len(self.profiles))]
             )
         logs = np.array(factors)[columns.model_index] + function.offset_vector + self.pace
-        compute_s = (passport_s * columns.slowdown + columns.call_s) * np.exp(logs)
+        compute_s = (passport_s + columns.call_s) * np.exp(logs)
         copy_s = max(output_bytes) * columns.download_s_per_byte
         for source in work.sources:
             upload = (
@@ -110,7 +111,7 @@ class Estimator:
     ) -> None:
         """Learn from `runs` tasks that computed for `seconds` each. `cold`: a lane's first of a sort."""
         profile, function, size = self.profiles[index], self.function(work), _size(work)
-        base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores) * profile.slowdown
+        base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores)
         base_s += _CALL_S[profile.device_kind]
         correction = self._correction(work, profile.device_model)
         point = correction.by_class.get(size_class(size))
@@ -142,6 +143,16 @@ class Estimator:
         if abs(function.moved) > _STALE:
             function.moved = 0.0
             function.version += 1
+
+    def laggards(self) -> list[int]:
+        """The devices whose tasks keep running long, while those of another device do not."""
+        normal = [p for p, h in zip(self.profiles, self._health, strict=True) if h.runs and not h.slow_runs]
+        # Lanes that share a CPU also slow each other, so it takes another CPU to tell.
+        return [
+            index
+            for index, (own, health) in enumerate(zip(self.profiles, self._health, strict=True))
+            if health.slow_runs >= _LAGGING and any(own.cores == 1 or p.device_kind == "cpu" for p in normal)
+        ]
 
     def unsaved(self) -> list[dict[str, Any]]:
         """Rows for the store's `task_runs`: what was learned since the last call."""
@@ -237,7 +248,6 @@ class _Columns:
         self.models = {profile.device_model: profile.device_kind for profile in profiles}
         order = {model: index for index, model in enumerate(self.models)}
         self.model_index = np.array([order[profile.device_model] for profile in profiles])
-        self.slowdown = np.array([profile.slowdown for profile in profiles])
         self.call_s = np.array([_CALL_S[profile.device_kind] for profile in profiles])
         is_gpu = np.array([profile.device_kind == "gpu" for profile in profiles])
         self.upload_s_per_byte = is_gpu / np.array([profile.to_device_bytes_per_s for profile in profiles])

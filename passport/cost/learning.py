@@ -64,9 +64,11 @@ class Health:
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_STREAK)
+        self.runs = self.slow_runs = 0
 
     def observe(self, residual: float) -> float:
         self._recent.append(residual)
+        self.runs, self.slow_runs = self.runs + 1, (self.slow_runs + 1) * (residual > 2 * DEADBAND)
         if len(self._recent) < _STREAK:
             return 0.0
         least, most = min(self._recent), max(self._recent)

@@ -39,11 +39,12 @@ class Profile:
     node: str = ""
     ray_node_id: str = ""
     state: str = "healthy"
+    live_state: str = "healthy"  # should it turn out to be there after all
     cores: int = 1
     memory_bytes: float = math.inf
     driver_version: str | None = None
     has_cupy: bool = True
-    slowdown: float = 1.0  # what it has lost since its curves were measured
+    measured_at: float = 0.0
     copy_bytes_per_s: float | None = None
     to_device_bytes_per_s: float = _LINK_BYTES_PER_S
     to_host_bytes_per_s: float = _LINK_BYTES_PER_S

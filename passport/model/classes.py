@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from passport.model.errors import unknown
+from passport.model.errors import UsageError, unknown
 
 # Bytes per real element in memory. TF32 is stored as float32 and rounded by the matrix units.
 ITEM_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "tf32": 4}
@@ -80,6 +80,13 @@ CLASSES = {
         KernelClass("divergent", ("monte_carlo",), "samples", 2**22, "Msamples/s", _samples, 1, False),
     )
 }
+BUILT_IN_CLASSES = frozenset(CLASSES)
+
+
+def add_class(entry: KernelClass) -> None:
+    if entry.name in BUILT_IN_CLASSES:
+        raise UsageError(f"class {entry.name!r} is built in, and frozen: choose another name")
+    CLASSES[entry.name] = entry
 
 
 def class_key(name: str) -> str:

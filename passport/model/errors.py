@@ -1,6 +1,6 @@
 """Every error that Passport raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -43,6 +43,16 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> UsageError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Known: {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}" if choices else ""
     return UsageError(f"unknown {what} {name!r}.{hint}{listing}")
+
+
+def match_id(name: str, ids: Collection[str], what: str = "device", also: Iterable[str] = ()) -> str:
+    """The id itself, or the only one that starts so. `also` are further names to suggest."""
+    matches = [name] if name in ids else [id_ for id_ in ids if name and id_.lower().startswith(name.lower())]
+    if not matches:
+        raise unknown(what, name, {*ids, *also})
+    if len(matches) > 1:
+        raise UsageError(f"{name!r} fits {len(matches)} names: {', '.join(sorted(matches)[:6])}")
+    return matches[0]
 
 
 def one_line(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from passport.model.records import Cell, Device, DeviceKind, Record
 
 Family = Literal["library", "portable", "tuned", "tiled"]
 
+BUILT_IN_BACKENDS, USER_BACKEND = ("cpu", "cuda"), "user"
 _ISA_LEVELS = {"sse4_2": 1, "avx": 2, "asimd": 2, "avx2": 3, "sve": 3, "avx512f": 4}
 
 

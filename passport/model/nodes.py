@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
-from passport.model.errors import UsageError, unknown
+from passport.model.errors import match_id
 from passport.model.records import Device, DeviceReport, Passport, Record
 
 SUFFIX_MARK = "~"
@@ -61,18 +61,17 @@ class Named(Protocol):
     @property
     def device_id(self) -> str: ...
 
+    @property
+    def node(self) -> str: ...
+
 
 T = TypeVar("T", bound=Named)
 
 
 def find_device(name: str, devices: Iterable[T]) -> T:
-    """By its id, or by a prefix of it that fits no other."""
+    """By its id, by a prefix of it that fits no other, or by its node's name: then the node's CPU."""
     by_id = {device.device_id: device for device in devices}
-    matches = (
-        [name] if name in by_id else [id_ for id_ in by_id if name and id_.lower().startswith(name.lower())]
-    )
-    if not matches:
-        raise unknown("device", name, by_id)
-    if len(matches) > 1:
-        raise UsageError(f"{name!r} fits {len(matches)} devices: {', '.join(sorted(matches)[:6])}")
-    return by_id[matches[0]]
+    on_node = [id_ for id_, device in by_id.items() if device.node == name]
+    if on_node and name not in by_id:
+        return by_id[min(on_node, key=lambda id_: not id_.startswith(f"{name}/"))]
+    return by_id[match_id(name, by_id)]

@@ -2,21 +2,33 @@
 
 import math
 import os
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from passport.model.classes import Problem, class_key, find_class, find_dtype, make_problem
+from passport.model.classes import (
+    BUILT_IN_CLASSES,
+    CLASSES,
+    Problem,
+    class_key,
+    find_class,
+    find_dtype,
+    make_problem,
+)
 from passport.model.errors import UsageError, unknown
+from passport.model.files import explaining, read_text, read_toml
 from passport.model.kernel import Family
-from passport.model.records import DeviceKind, Positive, Record
+from passport.model.plugins import run_plugin
+from passport.model.records import DeviceKind, OwnClass, Positive, Record
+from passport.model.settings import setting
 from passport.model.units import parse_size
 
-BUILT_IN = {path.stem: path for path in Path(__file__).with_name("panels").glob("*.toml")}
-MAX_FILE_BYTES = 2**20
+_PANELS = Path(__file__).with_name("panels")
+BUILT_IN = {name: _PANELS / f"{name}.toml" for name in ("quick", "standard", "full")}
+CHECK = _PANELS / "check.toml"
+MAX_AGE_S = 7 * 86400  # of a passport that still stands
 MAX_PROBLEMS = 5000
 MAX_ELEMENTS = 2**30
 
@@ -62,10 +74,17 @@ class Panel(Table):
     deadline_s: Positive = 300  # for the whole sweep
     reserve_s: Positive = 5  # how long a device may be taken before it counts as busy
     siblings: bool = True  # False: only the preferred kernel for each problem
+    threaded: bool = True  # False: only cells of one thread
+    plugins: dict[str, str] = {}  # name -> source. A file lists paths, relative to itself
     probes: tuple[Probe, ...] = Field(alias="probe", min_length=1)
+
+    def run_plugins(self) -> None:
+        for name, source in self.plugins.items():
+            run_plugin(name, source)
 
     @model_validator(mode="after")
     def _check_problems(self) -> Self:
+        self.run_plugins()
         count = sum(len(p.dtypes) * (len(p.sizes) + len(p.shapes) or 1) for p in self.probes)
         if count > MAX_PROBLEMS:
             raise UsageError(f"{count} problems; the limit is {MAX_PROBLEMS}")
@@ -74,6 +93,13 @@ class Panel(Table):
                 if problem.m and math.prod(sorted(d or 1 for d in problem[4:])[1:]) > MAX_ELEMENTS:
                     raise UsageError(f"{problem} has a matrix of more than 2^30 elements")
         return self
+
+    def own_classes(self) -> tuple[OwnClass, ...]:
+        entries = (CLASSES[name] for name in sorted({p.kernel_class for p in self.probes} - BUILT_IN_CLASSES))
+        return tuple(
+            OwnClass(kernel_class=c.name, op=c.ops[0], reference_size=c.reference_size, exponent=c.exponent)
+            for c in entries
+        )
 
     def only(self, classes: Iterable[str]) -> Self:
         wanted = {find_class(name).name for name in classes}
@@ -89,25 +115,19 @@ def load_panel(source: str | os.PathLike[str] | Panel) -> Panel:
     path = BUILT_IN.get(str(source)) or Path(source).expanduser()
     if not path.is_file():
         raise UsageError(f"{unknown('panel', str(source), BUILT_IN)}, or the path of a TOML file")
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path}: a panel file may hold 1 MiB at most")
-        return Panel.model_validate({"name": path.stem} | tomllib.loads(path.read_text("utf-8-sig")))
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: not UTF-8 text; save it as UTF-8") from error
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        raise UsageError(f"{path}: {error}") from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in first["loc"])
-        message = first["msg"].removeprefix("Value error, ")
-        raise UsageError(": ".join(filter(None, (str(path), place, message)))) from error
+    data = read_toml(path)
+    files = data.get("plugins", [])
+    if not isinstance(files, list):
+        raise UsageError(f'{path}: plugins must be a list of Python files, like ["my_kernels.py"]')
+    plugins = {Path(str(file)).stem: read_text(path.parent / str(file)) for file in files}
+    with explaining(path):
+        return Panel.model_validate({"name": path.stem} | data | {"plugins": plugins})
 
 
 def choose_panel(
-    panel: str | os.PathLike[str] | Panel, classes: list[str], deadline_s: float | None
+    panel: str | os.PathLike[str] | Panel | None, classes: list[str], deadline_s: float | None
 ) -> Panel:
-    chosen = load_panel(panel)
+    chosen = load_panel(setting("panel", panel) or "standard")
     if deadline_s is not None and not deadline_s > 0:
         raise UsageError(f"the deadline must be above 0 s, not {deadline_s}")
     chosen = chosen.only(classes) if classes else chosen

@@ -1,19 +1,32 @@
 """What a sweep finds out, from one measurement up to the sweep's own summary."""
 
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from passport.model.classes import Problem
+from passport.model.errors import UsageError
+
+MAX_DEVICES, MAX_CELLS, MAX_TEXT = 256, 200_000, 1024  # in one passport
 
 DeviceKind = Literal["cpu", "gpu"]
 Status = Literal["ok", "not_probed", "busy", "wrong", "failed", "timeout"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+SweepId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+R = TypeVar("R", bound=Record)
+
+
+def record_of(kind: type[R], row: Mapping[str, Any]) -> R:
+    """From a row that has other columns too."""
+    return kind.model_validate({name: row[name] for name in kind.model_fields if row.get(name) is not None})
 
 
 class Device(Record):
@@ -92,6 +105,14 @@ class Measurement(NamedTuple):
     shared: bool = False  # another process used the device meanwhile
 
 
+class Fingerprint(NamedTuple):
+    """All that a device's passport hangs on."""
+
+    device: Device
+    versions: dict[str, str]
+    cells: list[Cell]  # that the panel would measure
+
+
 class DeviceReport(Record):
     """One device's page of a passport."""
 
@@ -108,7 +129,7 @@ class DeviceReport(Record):
 class Passport(Record):
     """One node in one sweep. It carries no time: the registry's clock orders history."""
 
-    sweep_id: str = Field(pattern=r"^[\w-]{1,64}$")
+    sweep_id: SweepId
     node: str
     ray_node_id: str | None = None
     namesake: bool = False  # shares its name with another live node
@@ -116,26 +137,57 @@ class Passport(Record):
     reports: tuple[DeviceReport, ...]
 
 
+def check_limits(passport: Passport) -> None:
+    """Refuse what would swamp the store, or make its views ambiguous."""
+    reports, who = passport.reports, f"the passport of {passport.node[:80]!r}"
+    cells = sum(len(report.measurements) for report in reports)
+    if len(reports) > MAX_DEVICES or cells > MAX_CELLS:
+        raise UsageError(
+            f"{who} has {len(reports)} devices and {cells} cells; at most {MAX_DEVICES} and {MAX_CELLS}"
+        )
+    texts = [passport.node, *passport.labels, *passport.labels.values()]
+    for report in reports:
+        texts += [report.device.device_id, report.device.device_model, *report.versions.values()]
+        if len({m.cell for m in report.measurements}) < len(report.measurements):
+            raise UsageError(f"{who} has a cell twice")
+        if any(m.status == "ok" and not m.latency_s for m in report.measurements):
+            raise UsageError(f"{who} has a cell that is ok, but has no latency")
+    if max(map(len, texts)) > MAX_TEXT or len(texts) > MAX_CELLS:
+        raise UsageError(f"{who} has a name or label of over {MAX_TEXT} characters, or far too many")
+    if len({report.device.device_id for report in reports}) < len(reports):
+        raise UsageError(f"{who} has a device twice")
+
+
 class Trouble(Record):
     """A node, or one of its devices, that a sweep could not measure whole."""
 
     node: str
     device_id: str | None = None
-    status: Status
+    status: Status | Literal["degraded", "quarantined"]
     reason: str
 
     def __str__(self) -> str:
         return f"{self.status}: {self.node}{f' ({self.device_id})' if self.device_id else ''}: {self.reason}"
 
 
+class OwnClass(Record):
+    """A class that a plugin added, as far as the store must know it."""
+
+    kernel_class: str
+    op: str
+    reference_size: int
+    exponent: float
+
+
 class Sweep(Record):
-    sweep_id: str
+    sweep_id: SweepId
     panel: str
     whole_cluster: bool
     started_at: datetime
     finished_at: datetime | None = None
     nodes: int = 0
     troubles: tuple[Trouble, ...] = ()
+    classes: tuple[OwnClass, ...] = ()
 
 
 class SweepResult(Sweep):

@@ -1,14 +1,38 @@
-"""The one door through which sweeps enter a store."""
+"""The one door through which sweeps and verdicts enter a store."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from passport.model.errors import StoreError
-from passport.model.records import Passport, Sweep, Trouble
-from passport.store import Store, writer
-from passport.store.layout import new_name
+from passport.model.errors import StoreError, UsageError
+from passport.model.outcome import Outcome
+from passport.model.records import OwnClass, Passport, Sweep, Trouble, check_limits, record_of
+from passport.registry import series
+from passport.registry.judging import Judgement, judge_store
+from passport.store import Store, summary, writer
+from passport.store.database import Database
+from passport.store.layout import Listing, new_name
+from passport.store.store import records_of
+
+_LATEST = """
+    SELECT max(latest) FROM (
+        SELECT greatest(started_at, finished_at) AS latest FROM stored_sweeps
+        UNION ALL SELECT recorded_at FROM stored_verdicts
+        UNION ALL SELECT recorded_at FROM stored_findings
+        UNION ALL SELECT measured_at FROM landmarks
+    )
+"""
+# What an operator can do -> the state that it leads to.
+ACTIONS = {
+    "quarantine": "quarantined",
+    "release": "healthy",
+    "accept": "healthy",
+    "retire": "retired",
+    "doubt": "suspect",
+}
 
 
 @dataclass
@@ -25,23 +49,32 @@ class Registry:
         self._latest = datetime.fromtimestamp(0, UTC)
         self._open: dict[str, _Open] = {}
 
-    def open(self, panel: str, *, whole_cluster: bool) -> Sweep:
+    def open(self, panel: str, *, whole_cluster: bool, classes: tuple[OwnClass, ...] = ()) -> Sweep:
+        writer.create(self.store.folder)
         writer.publish_abandoned(self.store.folder)
-        _, [(latest,)] = self.store.rows("SELECT max(greatest(started_at, finished_at)) FROM sweeps")
-        self._latest = max(self._latest, latest or self._latest)
-        sweep = Sweep(sweep_id=new_name(), panel=panel, whole_cluster=whole_cluster, started_at=self.now())
-        self._open[sweep.sweep_id] = _Open(sweep, writer.Batch(self.store.folder, sweep), set())
+        self.store.read(self._catch_up)
+        sweep = Sweep(
+            sweep_id=new_name(),
+            panel=panel,
+            whole_cluster=whole_cluster,
+            started_at=self.now(),
+            classes=classes,
+        )
+        self._open[sweep.sweep_id] = _Open(
+            sweep, writer.Batch(self.store.folder, sweep, sweep.sweep_id), set()
+        )
         return sweep
 
     def push(self, passport: Passport) -> None:
         """Store a passport durably. A node's second push in one sweep changes nothing."""
+        check_limits(passport)
         entry = self._entry(passport.sweep_id)
         if passport.node not in entry.nodes:
             entry.batch.add(passport, self.now())
             entry.nodes.add(passport.node)
 
-    def close(self, sweep_id: str, troubles: tuple[Trouble, ...] = (), *, finished: bool = True) -> Sweep:
-        """Publish. An interrupted sweep is not `finished`, so it marks no device missing."""
+    def publish(self, sweep_id: str, troubles: tuple[Trouble, ...] = (), *, finished: bool = True) -> Sweep:
+        """An interrupted sweep is not `finished`, so it marks no device missing."""
         entry = self._entry(sweep_id)
         nodes = len(entry.nodes | {trouble.node for trouble in troubles})
         sweep = entry.sweep.model_copy(
@@ -51,17 +84,111 @@ class Registry:
         entry.batch.publish(sweep)
         return sweep
 
+    def close(self, sweep_id: str, troubles: tuple[Trouble, ...] = (), *, finished: bool = True) -> Sweep:
+        """Publish, and judge."""
+        sweep = self.publish(sweep_id, troubles, finished=finished)
+        self.judge()
+        return sweep
+
+    def judge(self) -> dict[str, Outcome]:
+        """Store every change of state that the published passports call for. Returns each device's."""
+
+        def run(database: Database) -> Judgement:
+            self._catch_up(database)
+            if due := summary.is_due(database):
+                database.keep("cells", "landmarks")
+            tracks = series.current_tracks(database)
+            judgement = judge_store(database, tracks, self.now())
+            self._append(findings=judgement.findings, verdicts=judgement.verdicts)
+            if due:
+                with contextlib.suppress(StoreError):  # on a full disk, queries are only slower without it
+                    series.summarise(database, tracks)
+            return judgement
+
+        return self.store.read(run, published_only=True).outcomes
+
+    def act(self, action: str, name: str, reason: str | None = None) -> list[tuple[str, str, str]]:
+        """One of ACTIONS, on a device or on all of a node's. Returns each with its state before and after."""
+        devices = self.store.find_devices(name)
+        before = {row["device_id"]: row["state"] for row in devices}
+        if action == "release":
+            devices = [row for row in devices if row["state"] == "quarantined"]
+            if not devices:
+                raise UsageError(f"{name} is not quarantined")
+        elif action == "doubt":
+            devices = [row for row in devices if row["state"] == "healthy"]
+        self._record(action, devices, reason)
+        after = self.judge()
+        states = {id_: outcome.state for id_, outcome in after.items()}
+        return [
+            (id_, before[id_], states.get(id_, before[id_])) for id_ in (row["device_id"] for row in devices)
+        ]
+
+    def retire_nodes(self, ray_node_ids: Collection[str], reason: str) -> None:
+        """Those that left on purpose."""
+        query = "FROM devices WHERE list_contains(?::VARCHAR[], ray_node_id) AND state <> 'retired'"
+        self._record(
+            "retire", self.store.records(query, [list(ray_node_ids)]) if ray_node_ids else [], reason
+        )
+
     def record_runs(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Keep what a Fleet learned of its functions."""
-        now = self.now()
-        writer.append(self.store.folder, "task_runs", ({**row, "recorded_at": now} for row in rows))
+        self._append(task_runs=rows)
+        if len(Listing.take(self.store.folder).tail("task_runs")) > 64:
+            self.judge()
 
     def now(self) -> datetime:
         """Never earlier than anything stored, so a clock set back cannot reorder history."""
         self._latest = max(self._clock(), self._latest + timedelta(microseconds=1))
         return self._latest
 
+    def _catch_up(self, database: Database) -> None:
+        ((latest,),) = database.run(_LATEST).fetchall()
+        self._latest = max(self._latest, latest or self._latest)
+
+    def _record(self, action: str, devices: list[dict[str, Any]], reason: str | None) -> None:
+        def verdict(row: dict[str, Any]) -> dict[str, Any]:
+            stays = row["state"] == "quarantined" and action not in (
+                "release",
+                "retire",
+            )  # only a release lifts that
+            state = "quarantined" if stays else ACTIONS[action]
+            return row | {"action": action, "state": state, "reason": reason}
+
+        if devices:
+            self.store.read(self._catch_up)
+            self._append(verdicts=map(verdict, devices))
+
+    def _append(self, **logs: Iterable[Mapping[str, Any]]) -> None:
+        now = self.now()
+        writer.append(
+            self.store.folder, {t: ({**row, "recorded_at": now} for row in rows) for t, rows in logs.items()}
+        )
+
     def _entry(self, sweep_id: str) -> _Open:
-        if sweep_id not in self._open:
-            raise StoreError(f"sweep {sweep_id} is not open")
+        if sweep_id not in self._open or not self._open[sweep_id].batch.hold.lasts:
+            self._open[sweep_id] = self._resume(sweep_id)
         return self._open[sweep_id]
+
+    def _resume(self, sweep_id: str) -> _Open:
+        """Go on, in a new batch, with a sweep that another registry began."""
+        writer.publish_abandoned(self.store.folder)
+
+        def load(database: Database) -> tuple[list[dict[str, Any]], set[str]]:
+            self._catch_up(database)
+            listing = database.listing
+            own = [batch for batch in listing.files["sweeps"] if batch.partition("+")[0] == sweep_id]
+            with Database(
+                database.folder, Listing({"sweeps": own}, listing.incoming), database.names
+            ) as part:
+                nodes = part.run("SELECT node FROM stored_passports WHERE sweep_id = ?", sweep_id).fetchall()
+                sweeps = records_of(part.run("FROM stored_sweeps WHERE sweep_id = ?", sweep_id))
+            return sweeps, {node for (node,) in nodes}
+
+        sweeps, nodes = self.store.read(load)
+        if not sweeps:
+            raise StoreError(f"sweep {sweep_id} was never opened")
+        sweep = record_of(Sweep, sweeps[0] | {"finished_at": None, "troubles": None})
+        return _Open(
+            sweep, writer.Batch(self.store.folder, sweep, f"{sweep_id}+{secrets.token_hex(4)}"), nodes
+        )

@@ -1,15 +1,27 @@
-"""A throw-away DuckDB in memory, with the views that one query needs over one listing of the files."""
+"""A throw-away DuckDB in memory, with the views that one query needs over one listing of the files.
+
+Besides those in views/, the files give these relations:
+
+    stored_TABLE    every row
+    summed_NAME     what the summary holds; empty without one
+    tail_TABLE      the rows that the summary does not account for
+    VIEW__SOURCE    views/VIEW.sql, reading SOURCE where it says `source`
+"""
 
 import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import duckdb
 
-from passport.model.classes import CLASSES
-from passport.store.folder import LocalFolder
-from passport.store.layout import BATCH_TABLES, OPEN_SWEEP, Listing, published_name, stems
+from passport.model.classes import BUILT_IN_CLASSES, CLASSES
+from passport.store.folder import SUFFIX, Folder
+from passport.store.layout import OPEN_SWEEP, SMALL_TABLES, Listing, published_name
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 PUBLIC_VIEWS = (
     "measurements",
@@ -18,14 +30,18 @@ PUBLIC_VIEWS = (
     "fastest_by_size",
     "devices",
     "passports",
+    "peers",
+    "drift",
+    "states",
     "sweeps",
     "task_runs",
     "classes",
 )
 _HERE = Path(__file__).parent
 _VIEWS = {path.stem: path for path in (_HERE / "views").glob("*.sql")}
-_COMMENT = re.compile(r"--.*")
+_NOT_CODE = re.compile(r"--.*|'[^']*'")
 _SOURCE = re.compile(r"\b(?:FROM|JOIN)\s+(\w+)")
+_DIGESTS = {"cells": "measurements", "landmarks": "passports"}  # and the tables that they are made of
 
 
 @cache
@@ -48,21 +64,46 @@ def _pattern(path: str) -> str:
     return re.sub(r"[*?\[]", r"[\g<0>]", path)
 
 
+def connect() -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": "",  # the default would spill into the working directory
+            "enable_external_file_cache": False,  # it would fill the memory with files that are read once
+        }
+    )
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
 class Database:
-    def __init__(self, folder: LocalFolder, listing: Listing) -> None:
+    def __init__(self, folder: Folder, listing: Listing, names: dict[str, str] | None = None) -> None:
+        """`names` are those of a database that this one helps, so that errors can be blamed on its files."""
         self.folder = folder
         self.listing = listing
-        self.connection = duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "python_enable_replacements": False,
-                "temp_directory": "",  # the default would spill into the working directory
-            }
-        )
-        self.connection.execute("SET enable_progress_bar = false")
-        self.paths: list[str] = []  # every file that the views read
+        self.connection = connect()
+        self.names = {} if names is None else names  # by path: every file that the views read
         self._defined: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.connection.close()
+
+    def with_tail(self, batches: list[str]) -> "Database":
+        """Another, in which `tail_measurements` and `tail_passports` are these batches."""
+        uncovered = (self.listing.uncovered or self.listing.files) | {"sweeps": batches}
+        return Database(self.folder, self.listing._replace(uncovered=uncovered), self.names)
+
+    def keep(self, *names: str) -> None:
+        """Compute these views now, for queries that would each compute them again."""
+        for name in names:
+            self.need(name)
+            self.connection.execute(f"CREATE TABLE kept_{name} AS FROM {name}")
+            self.connection.execute(f"CREATE OR REPLACE VIEW {name} AS FROM kept_{name}")
 
     def need(self, name: str) -> None:
         """Define a relation, after those that it reads. Binding all would cost more than most queries."""
@@ -71,46 +112,71 @@ class Database:
         self._defined.add(name)
         if name in _schemas():
             self.connection.execute(_schemas()[name])
-        elif name == "incoming":
+        elif name in ("incoming", "incoming_sweeps"):
             # Loaded now, as these files vanish when their sweep closes.
-            self.connection.execute(f"CREATE TABLE incoming AS {self.scan(self._incoming(False))}")
+            self.connection.execute(f"CREATE TABLE {name} AS {self.scan(self._incoming(name != 'incoming'))}")
         elif body := self._body(name):
-            self.connection.execute(f"CREATE VIEW {name} AS {self.prepare(body)}")
+            kind = "TABLE" if body.startswith("-- Computed once.") else "VIEW"
+            self.connection.execute(f"CREATE {kind} {name} AS {self.prepare(body)}")
 
     def prepare(self, query: str) -> str:
         """Define what one of our own queries reads."""
-        for source in _SOURCE.findall(re.sub(r"'[^']*'", "", _COMMENT.sub("", query))):
+        if "series_key(" in query:
+            self.connection.execute(named_query("series_key"))
+        for source in _SOURCE.findall(_NOT_CODE.sub("", query)):
             self.need(source)
         return query
 
+    def run(self, query: str, *parameters: object) -> duckdb.DuckDBPyConnection:
+        return self.connection.execute(self.prepare(query), parameters)
+
+    def table(self, query: str, *parameters: object) -> "pa.Table":
+        return self.connection.sql(self.prepare(query), params=parameters or None).to_arrow_table()
+
     def scan(self, names: Iterable[str]) -> str:
+        names = list(names)
         paths = self.folder.local(names)
-        self.paths += paths
+        self.names.update(zip(paths, names, strict=True))
         files = ", ".join(literal(_pattern(path)) for path in paths)
         return f"FROM read_parquet([{files}], hive_partitioning = false)"
 
     def seal(self) -> None:
         """From here on a query can read the views' files, and neither read nor write any other."""
-        self.connection.execute("SET allowed_paths = ?", [[*self.paths, *map(_pattern, self.paths)]])
+        # Written out: given any parameter, DuckDB imports NumPy, which takes longer than most queries.
+        paths = ", ".join(map(literal, {*self.names, *map(_pattern, self.names)}))
+        self.connection.execute(f"SET allowed_paths = [{paths}]::VARCHAR[]")
         self.connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
     def _body(self, name: str) -> str | None:
-        if name in _VIEWS:
-            return _VIEWS[name].read_text("utf-8")
-        if name == "classes":
-            rows = (f"({literal(c.name)}, {literal(c.ops[0])}, {c.reference_size})" for c in CLASSES.values())
-            return f"FROM (VALUES {', '.join(rows)}) AS t (kernel_class, op, reference_size)"
-        if name.startswith("stored_"):
-            return self._stored(name.removeprefix("stored_"))
-        return None
+        view, _, source = name.partition("__")
+        if (
+            name in _DIGESTS
+            and self.listing.summary
+            and not self.listing.tail("sweeps") + self._incoming(False)
+        ):
+            return f"FROM summed_{name}"
+        if view in _VIEWS:
+            return _VIEWS[view].read_text("utf-8").replace("FROM source", f"FROM {source}")
+        if name == "built_in_classes":
+            entries = (CLASSES[key] for key in sorted(BUILT_IN_CLASSES))
+            rows = (f"('{c.name}', '{c.ops[0]}', {c.reference_size}, {c.exponent}::DOUBLE)" for c in entries)
+            return f"FROM (VALUES {', '.join(rows)}) AS t (kernel_class, op, reference_size, exponent)"
+        kind, _, table = name.partition("_")
+        if kind == "summed":
+            if self.listing.summary:
+                return self.scan([f"{self.listing.summary}/{table}{SUFFIX}"])
+            extra = ", status AS last_status, measured_at AS last_at" if table == "cells" else ""
+            return f"SELECT *{extra} FROM {_DIGESTS.get(table, table)}_schema"
+        return self._rows(table, kind == "tail") if kind in ("stored", "tail") else None
 
-    def _stored(self, table: str) -> str:
-        batches = self.listing.published if table in BATCH_TABLES else stems(self.folder, table)
-        parts = [self.scan(published_name(table, batch) for batch in batches)] if batches else []
-        if table == "sweeps" and (names := self._incoming(True)):
-            self.connection.execute(f"CREATE TABLE incoming_sweeps AS {self.scan(names)}")
-            parts.append("FROM incoming_sweeps")
-        elif table in ("measurements", "passports") and self._incoming(False):
+    def _rows(self, table: str, tail_only: bool) -> str:
+        listing, small = self.listing, table in SMALL_TABLES
+        key = table if small else "sweeps"
+        stems = listing.tail(key) if small or tail_only else listing.files.get(key, [])
+        parts = [self.scan(published_name(table, stem) for stem in stems)] if stems else []
+        if small and listing.summary:
+            parts.append(f"FROM summed_{table}")
+        if key == "sweeps" and self._incoming(small):
             parts.append(f"FROM incoming_{table}")
         return " UNION ALL ".join(parts) or f"FROM {table}_schema"
 

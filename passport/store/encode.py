@@ -7,22 +7,24 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from passport.model.classes import Problem
 from passport.model.records import Cell, Measurement, Passport
+from passport.store.database import connect
 from passport.store.folder import FORMAT
 
 # Files are sorted by device, so one device's rows cost one row group.
 _ROW_GROUP = 16384
 _NOISY = ["latency_s", "round_trip_s", "spread_s", "throughput"]
+CELL_FIELDS = (*Problem._fields, *Cell._fields[1:], *Measurement._fields[1:])
+_SEARCHED = ("device_id", "node", "sweep_id", "measured_at", "status")
 
 
 @cache
 def schema(table: str) -> pa.Schema:
-    with duckdb.connect() as connection:
+    with connect() as connection:
         connection.execute("SET TimeZone = 'UTC'")
         connection.execute(Path(__file__).with_name("tables.sql").read_text("utf-8"))
         return connection.sql(f"FROM {table}_schema").to_arrow_table().schema
@@ -44,20 +46,33 @@ def passport_table(passport: Passport, measured_at: datetime) -> pa.Table:
                 **vars(report.bandwidths),
                 **vars(report.health),
                 "measured_at": measured_at,
+                "shared": any(m.shared for m in report.measurements),
                 "ok_cells": sum(m.status == "ok" for m in report.measurements),
             }
             for report in passport.reports
         ),
     )
     rows = [(*m.cell.problem, *m.cell[1:], *m[1:]) for r in passport.reports for m in r.measurements]
-    fields = [
-        schema("measurements").field(n)
-        for n in (*Problem._fields, *Cell._fields[1:], *Measurement._fields[1:])
-    ]
+    fields = [schema("measurements").field(name) for name in CELL_FIELDS]
     offsets = [0, *accumulate(len(report.measurements) for report in passport.reports)]
     return devices.append_column(
         "cells", pa.ListArray.from_arrays(offsets, pa.array(rows, pa.struct(fields)))
     )
+
+
+def unnested(passports: pa.Table) -> dict[str, pa.Table]:
+    """The tables of measurements and of passports, from the nested form. Both are sorted by device."""
+    passports = passports.sort_by([("device_id", "ascending"), ("measured_at", "ascending")])
+    nested = passports["cells"].combine_chunks()
+    cells, owners = pa.Table.from_struct_array(nested.flatten()), nested.value_parent_indices()
+    columns = [
+        cells[name] if name in cells.column_names else passports[name].take(owners)
+        for name in schema("measurements").names
+    ]
+    return {
+        "measurements": pa.Table.from_arrays(columns, schema=schema("measurements")),
+        "passports": passports.select(schema("passports").names).cast(schema("passports")),
+    }
 
 
 def parquet(table: pa.Table, *, compact: bool = False) -> memoryview:
@@ -67,11 +82,14 @@ def parquet(table: pa.Table, *, compact: bool = False) -> memoryview:
         noisy = [name for name in _NOISY if name in table.column_names]
         options = {
             "compression": "zstd",
+            "write_statistics": [name for name in table.column_names if name in _SEARCHED],
             "use_byte_stream_split": noisy,
             "use_dictionary": [name for name in table.column_names if name not in noisy],
         }
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, table.schema, store_schema=False, **options) as writer:
+    with pq.ParquetWriter(
+        sink, table.schema, store_schema=False, write_page_checksum=True, **options
+    ) as writer:
         writer.write_table(table, row_group_size=_ROW_GROUP)
         writer.add_key_value_metadata({"passport.format": str(FORMAT)})
     return memoryview(sink.getvalue())

@@ -1,26 +1,34 @@
-"""The names of the store's files, and which of them are there.
+"""The names of the store's files, and which of them are there. docs/store.md describes the format.
 
-    FORMAT.1                        marks the format's version
-    incoming/BATCH/sweep.v1.parquet        the open sweep
-    incoming/BATCH/node-HASH.v1.parquet    one acknowledged passport
-    measurements/BATCH.v1.parquet, passports/BATCH.v1.parquet
-    sweeps/BATCH.v1.parquet         written last: from then on the batch counts as published
-
-A batch is what one registry took in for one sweep.
+A batch is what one registry took in for one sweep, or one import. It counts as published once its file under
+sweeps/ is there, which is written last.
 """
 
+import json
 import re
 import secrets
-from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
 
 from passport.model.errors import StoreError
-from passport.store.folder import FORMAT, SUFFIX, LocalFolder
+from passport.store.folder import FORMAT, SUFFIX, Folder
 
 MARKER = f"FORMAT.{FORMAT}"
 OPEN_SWEEP = f"sweep{SUFFIX}"
+MANIFEST = "covers.json"
 BATCH_TABLES = ("measurements", "passports", "sweeps")  # in the order of publishing
+LOGS = ("task_runs", "verdicts", "findings")
+SMALL_TABLES = ("sweeps", *LOGS)  # a summary holds these whole
 _VERSION = re.compile(r"^FORMAT\.(\d+)$|\.v(\d+)\.parquet$")
+
+
+class DamageError(StoreError):
+    def __init__(self, file: str, cause: str = "") -> None:
+        super().__init__(file, cause)
+
+    def __str__(self) -> str:
+        return "damaged or missing file {} ({}). `passport doctor --fix` sets it aside".format(*self.args)
 
 
 def new_name() -> str:
@@ -32,7 +40,7 @@ def published_name(table: str, batch: str) -> str:
     return f"{table}/{batch}{SUFFIX}"
 
 
-def _refuse_foreign(folder: LocalFolder, names: list[str]) -> None:
+def _refuse_foreign(folder: Folder, names: list[str]) -> None:
     for name in names:
         found = _VERSION.search(name)
         if found and (version := int(found[1] or found[2])) != FORMAT:
@@ -42,35 +50,58 @@ def _refuse_foreign(folder: LocalFolder, names: list[str]) -> None:
             )
 
 
-def check_format(folder: LocalFolder) -> bool:
-    """Refuse a store of another format. Returns whether the folder is marked as a store."""
+def check_format(folder: Folder) -> list[str]:
+    """Refuse a store of another format. Returns what its top folder holds."""
     names = folder.entries("")
     _refuse_foreign(folder, [name for name in names if name.startswith("FORMAT.")])
-    return MARKER in names
+    return names
 
 
-def stems(folder: LocalFolder, table: str) -> list[str]:
+def stems(folder: Folder, table: str) -> list[str]:
     names = folder.entries(table)
     _refuse_foreign(folder, [name for name in names if not name.endswith(SUFFIX)])
-    return [name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)]
+    return [name[: -len(SUFFIX)] for name in names if name.endswith(SUFFIX)]
 
 
-def incoming_names(folder: LocalFolder, batch: str) -> list[str]:
+def incoming_names(folder: Folder, batch: str) -> list[str]:
     return [f"incoming/{batch}/{stem}{SUFFIX}" for stem in stems(folder, f"incoming/{batch}")]
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """One consistent look: each batch is either published or incoming, and none falls between."""
 
-    published: list[str]
+    files: dict[str, list[str]]  # by small table: the stems. Those of sweeps are the published batches
     incoming: list[str]  # file names
+    summary: str | None = None  # its folder
+    uncovered: dict[str, list[str]] | None = None  # the stems that it does not account for
+
+    def tail(self, table: str) -> list[str]:
+        return (self.uncovered or self.files).get(table, [])
 
     @classmethod
-    def take(cls, folder: LocalFolder) -> "Listing":
+    def take(cls, folder: Folder, *, summarised: bool = True) -> "Listing":
         check_format(folder)
-        # Incoming first: its files go only after their batch is published, which the next line then sees.
+        # Each is listed before what it leads to: a summary before what it covers, and incoming files before
+        # the batches that replace them.
+        summary, covered = _newest_summary(folder) if summarised else (None, {})
         incoming = {batch: incoming_names(folder, batch) for batch in folder.entries("incoming")}
-        published = stems(folder, "sweeps")
-        waiting = sorted(incoming.keys() - published)
-        return cls(published, [name for batch in waiting for name in incoming[batch]])
+        files = {table: stems(folder, table) for table in SMALL_TABLES}
+        waiting = [name for batch in sorted(incoming.keys() - files["sweeps"]) for name in incoming[batch]]
+        uncovered = {t: [s for s in files[t] if s not in known] for t, known in covered.items()}
+        # Once a file has been removed, the summary tells of rows that are no longer there.
+        if summary and all(len(files[t]) == len(covered[t]) + len(uncovered[t]) for t in SMALL_TABLES):
+            return cls(files, waiting, summary, uncovered)
+        return cls(files, waiting)
+
+
+def _newest_summary(folder: Folder) -> tuple[str | None, dict[str, set[str]]]:
+    for name in reversed(folder.entries("summary")):
+        (path,) = folder.local([f"summary/{name}/{MANIFEST}"])
+        try:
+            covered = json.loads(Path(path).read_bytes())
+            return f"summary/{name}", {table: set(covered[table]) for table in SMALL_TABLES}
+        except (FileNotFoundError, NotADirectoryError):  # being written, or being replaced
+            continue
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamageError(f"{folder}/summary/{name}/{MANIFEST}", str(error)) from error
+    return None, {}

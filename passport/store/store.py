@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
-from passport.model.errors import QueryError, StoreError
+from passport.model.errors import QueryError, StoreError, match_id
 from passport.model.settings import store_path
 from passport.store.database import PUBLIC_VIEWS, Database, named_query
-from passport.store.folder import LocalFolder
-from passport.store.layout import Listing
+from passport.store.folder import open_folder
+from passport.store.layout import DamageError, Listing
+from passport.store.oracle import Entry, Oracle
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,22 +26,28 @@ _ATTEMPTS = 20
 
 
 class Store:
-    """A folder of passports. Opening one creates nothing, and every query sees it as it is then."""
+    """A folder of passports, or s3://bucket/prefix. Opening one creates nothing, and every query sees it as
+    it is then."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.folder = LocalFolder(store_path(path))
-        self.path = str(self.folder)
+        self.path = store_path(path)
+        self.folder = open_folder(self.path)
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path,)
+
     def is_empty(self) -> bool:
-        listing = Listing.take(self.folder)
-        return not listing.published and not listing.incoming
+        return not self.folder.entries("sweeps") and not self.folder.entries("incoming")
 
     def version(self) -> str:
-        """Changes whenever a passport is added."""
-        return hashlib.sha256(repr(Listing.take(self.folder)).encode()).hexdigest()
+        """Changes whenever a passport or a verdict is added."""
+        listing = Listing.take(self.folder, summarised=False)
+        return hashlib.sha256(
+            repr((listing.incoming, listing.files | {"task_runs": []})).encode()
+        ).hexdigest()
 
     def sql(self, query: str, parameters: Sequence[Any] = ()) -> "pa.Table":
         """Run one read-only query. `?` stands for a parameter."""
@@ -48,30 +55,66 @@ class Store:
 
     def rows(self, query: str, parameters: Sequence[Any] = ()) -> Rows:
         """As `sql`, without the time that pyarrow takes to import."""
-        return self._query(query, parameters, lambda c: ([d[0] for d in c.description], c.fetchall()))
+        return self._query(query, parameters, rows_of)
 
     def records(self, query: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
-        names, rows = self.rows(query, parameters)
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        return self._query(query, parameters, records_of)
+
+    def named(self, name: str, parameters: Sequence[Any] = ()) -> "pa.Table":
+        """One of our own queries, from queries/."""
+        return self.read(lambda database: database.table(named_query(name), *parameters))
+
+    def named_rows(self, name: str, parameters: Sequence[Any] = ()) -> Rows:
+        return self.read(lambda database: rows_of(database.run(named_query(name), *parameters)))
+
+    def named_records(self, name: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
+        return self.read(lambda database: records_of(database.run(named_query(name), *parameters)))
 
     def profile_tables(self) -> tuple[list[dict[str, Any]], "pa.Table"]:
         """What `passport.cost.profiles_of` takes."""
-        return self.records(named_query("profile_devices")), self.sql(named_query("profile_points"))
+        devices, points = map(named_query, ("profile_devices", "profile_points"))
+        return self.read(lambda db: (records_of(db.run(devices)), db.table(points)))
 
-    def read(self, reader: Callable[[Database], T]) -> T:
+    def oracle(self) -> Oracle:
+        """Exact lookups and winners, in the store as it is now."""
+
+        def load(database: Database) -> Oracle:
+            entries = [Entry(*row) for row in database.run(named_query("oracle")).fetchall()]
+            return Oracle(entries, records_of(database.run("FROM devices")))
+
+        return self.read(load)
+
+    def find_node(self, name: str) -> str:
+        """A node's name, from that or from one of its devices."""
+        return self.find_devices(name)[0]["node"]
+
+    def find_devices(self, name: str) -> list[dict[str, Any]]:
+        """Rows of `devices`: all of a node's, or the one whose id starts so."""
+        devices = self.records("SELECT device_id, node, state FROM devices ORDER BY 1")
+        on_node = [row for row in devices if name in (row["node"], row["node"].partition("~")[0])]
+        if on_node and not any(row["device_id"] == name for row in devices):
+            return on_node
+        ids = {row["device_id"]: row for row in devices}
+        return [ids[match_id(name, ids, "node or device", {row["node"] for row in devices})]]
+
+    def given_to(self, function: Callable[["Store"], T]) -> T:
+        """`function(store)`. Asked of a cluster's head, it runs where the store is."""
+        return function(self)
+
+    def read(self, reader: Callable[[Database], T], *, published_only: bool = False) -> T:
         """Call `reader` on a consistent view, and again if a file went away under it."""
         listing = Listing.take(self.folder)
         for _ in range(_ATTEMPTS):
-            database = Database(self.folder, listing)
+            database = Database(self.folder, listing._replace(incoming=[]) if published_only else listing)
             try:
                 return reader(database)
-            except (duckdb.Error, StoreError) as error:
-                before, listing = listing, Listing.take(self.folder)
-                culprit = _unreadable(database, error)
-                if culprit is None:
+            except (duckdb.Error, DamageError) as error:
+                damage = error if isinstance(error, DamageError) else _damage(database, error)
+                if damage is None:
                     raise
+                before, listing = listing, Listing.take(self.folder)
                 if before == listing:
-                    raise StoreError(f"damaged or missing file {culprit}: {_summary(error)}") from error
+                    raise damage from None
             finally:
                 database.connection.close()
         raise StoreError(f"the store at {self.path} keeps changing under the query; try again")
@@ -84,7 +127,7 @@ class Store:
                 if view in words or words & _CATALOGUE_WORDS:
                     database.need(view)
             database.seal()
-            return fetch(database.connection.sql(query, params=parameters))
+            return fetch(database.connection.sql(query, params=parameters or None))
 
         try:
             return self.read(run)
@@ -96,6 +139,15 @@ class Store:
             if table := re.search(r"Table with name (.+?) does not exist", str(error)):
                 raise QueryError(f"no view named {table[1]}. Views: {', '.join(PUBLIC_VIEWS)}") from error
             raise QueryError(_summary(error)) from error
+
+
+def rows_of(cursor: Any) -> Rows:
+    return [column[0] for column in cursor.description], cursor.fetchall()
+
+
+def records_of(cursor: Any) -> list[dict[str, Any]]:
+    names, rows = rows_of(cursor)
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def _check_read_only(query: str, statements: list[Any]) -> None:
@@ -114,10 +166,20 @@ def _summary(error: Exception) -> str:
     return " ".join(str(error).split("\n\nLINE ")[0].split())[:500]
 
 
-def _unreadable(database: Database, error: Exception) -> str | None:
+def _damage(database: Database, error: Exception) -> DamageError | None:
     """The file to blame for an error, if the query itself is not."""
-    if isinstance(
-        error, StoreError | duckdb.ParserException | duckdb.BinderException | duckdb.CatalogException
-    ):
+    if isinstance(error, duckdb.ParserException | duckdb.CatalogException | duckdb.PermissionException):
         return None
-    return next((path for path in database.paths if path in str(error) or not os.path.exists(path)), None)
+    text, files = str(error), database.names.items()
+    named = [name for path, name in files if path in text.split("\n\nLINE ")[0] or not os.path.exists(path)]
+    if named:
+        return DamageError(f"{database.folder}/{named[-1]}", _summary(error))
+    if not isinstance(error, duckdb.BinderException | duckdb.DataError):  # not every error names its file
+        from passport.store.writer import read_file
+
+        for name in database.names.values():
+            try:
+                read_file(database.folder, name)
+            except DamageError as damage:
+                return damage
+    return None

@@ -13,7 +13,7 @@ CREATE TABLE measurements_schema (
 CREATE TABLE passports_schema (
     sweep_id VARCHAR, measured_at TIMESTAMPTZ, node VARCHAR, ray_node_id VARCHAR, namesake BOOLEAN,
     device_id VARCHAR, device_kind VARCHAR, device_model VARCHAR,
-    status VARCHAR, reason VARCHAR, present BOOLEAN, ok_cells INTEGER,
+    status VARCHAR, reason VARCHAR, present BOOLEAN, ok_cells INTEGER, shared BOOLEAN,
     memory_bytes BIGINT, arch VARCHAR, isa VARCHAR[], cores INTEGER, logical_cores INTEGER,
     efficiency_cores INTEGER, cpu_quota DOUBLE, numa_nodes INTEGER, cache_bytes BIGINT[],
     compute_capability DOUBLE, pci_bus_id VARCHAR, driver_version VARCHAR,
@@ -30,11 +30,21 @@ CREATE TABLE passports_schema (
 CREATE TABLE sweeps_schema (
     sweep_id VARCHAR, panel VARCHAR, whole_cluster BOOLEAN,
     started_at TIMESTAMPTZ, finished_at TIMESTAMPTZ, nodes INTEGER,
-    troubles STRUCT(node VARCHAR, device_id VARCHAR, status VARCHAR, reason VARCHAR)[]
+    troubles STRUCT(node VARCHAR, device_id VARCHAR, status VARCHAR, reason VARCHAR)[],
+    classes STRUCT(kernel_class VARCHAR, op VARCHAR, reference_size BIGINT, exponent DOUBLE)[], batch VARCHAR
 );
 
 CREATE TABLE task_runs_schema (
     recorded_at TIMESTAMPTZ, function VARCHAR, code_hash VARCHAR, kernel_class VARCHAR, dtype VARCHAR,
     device_model VARCHAR, threads INTEGER, size_class INTEGER,
     runs BIGINT, size DOUBLE, mean_s DOUBLE, correction DOUBLE, output_bytes DOUBLE
+);
+
+CREATE TABLE verdicts_schema (
+    recorded_at TIMESTAMPTZ, device_id VARCHAR, node VARCHAR, action VARCHAR, state VARCHAR, reason VARCHAR
+);
+
+CREATE TABLE findings_schema (
+    recorded_at TIMESTAMPTZ, device_id VARCHAR, node VARCHAR, kind VARCHAR, kernel_class VARCHAR,
+    found_at TIMESTAMPTZ, since TIMESTAMPTZ, ratio DOUBLE, cause VARCHAR, evidence VARCHAR[], active BOOLEAN
 );

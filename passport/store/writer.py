@@ -1,23 +1,23 @@
 """Writing the store: take passports in one by one, then publish them together."""
 
-import fcntl
+import contextlib
 import hashlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import IO, Any
+from typing import Any
 
-import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from passport.model.errors import StoreError
 from passport.model.records import Passport, Sweep
-from passport.store.database import Database
-from passport.store.encode import parquet, passport_table, schema, table_of
-from passport.store.folder import SUFFIX, LocalFolder, reporting
+from passport.store.encode import parquet, passport_table, schema, table_of, unnested
+from passport.store.folder import SUFFIX, Folder
 from passport.store.layout import (
+    BATCH_TABLES,
     MARKER,
     OPEN_SWEEP,
-    Listing,
+    DamageError,
     check_format,
     incoming_names,
     new_name,
@@ -25,90 +25,102 @@ from passport.store.layout import (
 )
 
 
-def create(folder: LocalFolder) -> None:
-    if not check_format(folder):
+def create(folder: Folder) -> None:
+    if MARKER not in check_format(folder):
         folder.write({MARKER: b"A Passport store. This file's name gives the version of its format.\n"})
 
 
-def append(folder: LocalFolder, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Add rows to a table that does not belong to a sweep."""
-    create(folder)
-    folder.write({published_name(table, new_name()): parquet(table_of(table, rows), compact=True)})
+def append(folder: Folder, logs: Mapping[str, Iterable[Mapping[str, Any]]]) -> None:
+    """Add rows to tables that do not belong to a sweep."""
+    tables = {name: table for name, rows in logs.items() if len(table := table_of(name, rows))}
+    if tables:
+        create(folder)
+        folder.write({published_name(n, new_name()): parquet(t, compact=True) for n, t in tables.items()})
+
+
+def sweeps_table(sweeps: Iterable[Sweep], batch: str) -> pa.Table:
+    return table_of("sweeps", (sweep.model_dump() | {"batch": batch} for sweep in sweeps))
+
+
+def publish(folder: Folder, batch: str, passports: list[pa.Table], sweeps: pa.Table) -> None:
+    """`passports` are in the nested form. It is all or nothing, and safe to repeat."""
+    tables = unnested(pa.concat_tables(passports)) if passports else {}
+    tables["sweeps"] = sweeps
+    folder.write(
+        {
+            published_name(name, batch): parquet(tables.get(name, schema(name).empty_table()), compact=True)
+            for name in BATCH_TABLES
+        }
+    )
+
+
+def read_file(folder: Folder, name: str) -> pa.Table:
+    """Whole, with its checksums verified."""
+    (path,) = folder.local([name])
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise DamageError(f"{folder}/{name}", str(error)) from error
 
 
 class Batch:
-    """The passports of an open sweep. Its lock tells other writers that it is not abandoned."""
+    """The passports of an open sweep."""
 
-    def __init__(self, folder: LocalFolder, sweep: Sweep) -> None:
+    def __init__(self, folder: Folder, sweep: Sweep, name: str) -> None:
         create(folder)
-        self.folder = folder
-        self.name = new_name()
-        path = folder.lock_path(self.name)
-        with reporting("write", folder):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = path.open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-        folder.write(
-            {f"incoming/{self.name}/{OPEN_SWEEP}": parquet(table_of("sweeps", [sweep.model_dump()]))}
-        )
+        self._folder, self._name = folder, name
+        self._passports: dict[str, pa.Table] = {}  # by file
+        try:
+            hold = folder.hold(name, new=True)
+            if hold is None:
+                raise StoreError(f"batch {name} of the store at {folder} has another writer")
+            self.hold = hold
+            folder.write({f"incoming/{name}/{OPEN_SWEEP}": parquet(sweeps_table([sweep], name))})
+        except StoreError:
+            with contextlib.suppress(StoreError):
+                folder.delete_folder(f"incoming/{name}")
+            raise
 
     def add(self, passport: Passport, measured_at: datetime) -> None:
         """Once this returns, the passport is on disk and in the views."""
-        stem = hashlib.sha256(passport.node.encode()).hexdigest()[:20]
-        data = parquet(passport_table(passport, measured_at))
-        self.folder.write({f"incoming/{self.name}/node-{stem}{SUFFIX}": data})
+        file = f"incoming/{self._name}/node-{hashlib.sha256(passport.node.encode()).hexdigest()[:20]}{SUFFIX}"
+        table = passport_table(passport, measured_at)
+        self._folder.write({file: parquet(table)})
+        if not self.hold.lasts:
+            raise StoreError(f"the store at {self._folder} was out of reach for too long: push again")
+        self._passports[file] = table
 
     def publish(self, sweep: Sweep) -> None:
-        with self._lock:
-            _publish(self.folder, self.name, sweep)
+        with contextlib.closing(self.hold):
+            publish(
+                self._folder, self._name, list(self._passports.values()), sweeps_table([sweep], self._name)
+            )
+        self._folder.delete_folder(f"incoming/{self._name}")
 
 
-def publish_abandoned(folder: LocalFolder) -> None:
+def publish_abandoned(folder: Folder) -> None:
     """Finish the batches whose registry died."""
     for batch in folder.entries("incoming"):
-        # A batch is locked before its first file appears, so an empty one may be just starting.
-        started = incoming_names(folder, batch) or folder.exists(published_name("sweeps", batch))
-        if started and (lock := _seize(folder, batch)):
-            with lock:
-                _publish(folder, batch, None)
+        done = published_name("sweeps", batch)
+        # A batch is held before its first file appears, so an empty one may be just starting.
+        if not folder.exists(done):
+            hold = folder.hold(batch, new=False) if incoming_names(folder, batch) else None
+            if hold is None:
+                continue
+            with contextlib.closing(hold):
+                _publish_files(folder, batch)
+        folder.delete_folder(f"incoming/{batch}")
 
 
-def _seize(folder: LocalFolder, batch: str) -> IO[str] | None:
-    with reporting("write", folder):
-        try:
-            lock = folder.lock_path(batch).open("a")
-        except FileNotFoundError:
-            return None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            return None
-    return lock
-
-
-def _publish(folder: LocalFolder, batch: str, closing: Sweep | None) -> None:
-    """Safe to repeat after a crash at any point: it writes the same rows under the same names."""
-    if not folder.exists(published_name("sweeps", batch)):
-        tables = _gather(folder, batch)
-        if closing:
-            tables["sweeps"] = table_of("sweeps", [closing.model_dump()])
-        folder.write({published_name(name, batch): parquet(t, compact=True) for name, t in tables.items()})
-    folder.delete_folder(f"incoming/{batch}")
-
-
-def _gather(folder: LocalFolder, batch: str) -> dict[str, pa.Table]:
-    database = Database(folder, Listing([], incoming_names(folder, batch)))
-    queries = {
-        "measurements": "FROM stored_measurements ORDER BY device_id, op, dtype, size, kernel, threads",
-        "passports": "FROM stored_passports ORDER BY device_id",
-        "sweeps": "FROM stored_sweeps",
-    }
+def _publish_files(folder: Folder, batch: str) -> None:
+    names, done = incoming_names(folder, batch), published_name("sweeps", batch)
     try:
-        with database.connection as connection:
-            return {
-                name: connection.sql(database.prepare(query)).to_arrow_table().cast(schema(name))
-                for name, query in queries.items()
-            }
-    except duckdb.Error as error:
-        raise StoreError(f"damaged file in {folder}/incoming/{batch}: {error}") from error
+        tables = {name: read_file(folder, name) for name in names}
+    except DamageError:
+        if not folder.exists(done):
+            raise
+    # Files go only once their batch is published. So unless it is by now, these were all.
+    if not folder.exists(done):
+        sweeps = tables.pop(f"incoming/{batch}/{OPEN_SWEEP}", schema("sweeps").empty_table())
+        publish(folder, batch, list(tables.values()), sweeps.cast(schema("sweeps")))

@@ -6,13 +6,14 @@ WITH copies AS (
         -- Lanes copy through page-locked memory.
         arg_max(pinned_to_device_bytes_per_s, measured_at) AS to_device_bytes_per_s,
         arg_max(to_host_bytes_per_s, measured_at) AS to_host_bytes_per_s
-    FROM passports
+    FROM landmarks
     GROUP BY device_id
 ),
 wrong AS (
     SELECT device_id, list(DISTINCT kernel_class) AS wrong_classes
     FROM (
-        SELECT device_id, kernel_class FROM latest
+        SELECT device_id, kernel_class FROM in_force SEMI JOIN (FROM cells WHERE status = 'wrong') USING (device_id)
+        WHERE backend <> 'user'
         GROUP BY device_id, kernel_class, op, dtype, size, m, k, n
         HAVING bool_and(status = 'wrong')
     )
@@ -20,6 +21,12 @@ wrong AS (
 )
 SELECT
     device_id, device_kind, device_model, node, ray_node_id, state, cores, memory_bytes, driver_version,
-    copy_bytes_per_s, to_device_bytes_per_s, to_host_bytes_per_s, wrong_classes
-FROM devices LEFT JOIN copies USING (device_id) LEFT JOIN wrong USING (device_id)
+    CASE
+        WHEN quarantined THEN 'quarantined'
+        WHEN retired AND NOT absent THEN 'retired'
+        WHEN last_ok_at IS NULL THEN 'unmeasured'
+        ELSE coalesce(health, 'healthy')
+    END AS live_state,
+    epoch(last_ok_at) AS measured_at, copy_bytes_per_s, to_device_bytes_per_s, to_host_bytes_per_s, wrong_classes
+FROM standing LEFT JOIN copies USING (device_id) LEFT JOIN wrong USING (device_id)
 ORDER BY node, device_id

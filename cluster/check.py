@@ -1,0 +1,110 @@
+"""Before a job: probe the devices that this process already holds. It needs no Ray."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from passport.kernels import gpus, host, solo
+from passport.model.panel import CHECK, Panel, load_panel
+from passport.model.records import Device, DeviceReport, Passport
+
+
+class DeviceCheck(NamedTuple):
+    device_id: str
+    device_model: str
+    status: str  # of the probe
+    state: str
+    compared: bool  # it has a past, or peers
+    ok: bool
+    message: str
+
+
+class CheckResult(NamedTuple):
+    """True if nothing is wrong."""
+
+    devices: list[DeviceCheck]
+    faults: list[str]  # of GPUs that cannot even be described
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults and all(device.ok for device in self.devices)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def check(*, store: Any = None, address: str | None = None) -> CheckResult:
+    """Probe this process's GPUs and a core, store the result, and judge it against history and peers."""
+    in_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    panel, name = load_panel(CHECK), host.node_name()
+    found, faults = _held_gpus(in_ray)
+    devices = [host.describe_cpu(name, 1), *found]
+    with ExitStack() as stack:
+        # At once only where each has a core to itself.
+        threads = stack.enter_context(
+            ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1)
+        )
+        probes = threads.map(solo.probe, devices, [panel] * len(devices))
+        desk = _desk(stack, store, address, in_ray)
+        reports = list(probes)
+        outcomes = _store(desk, name, panel, reports)
+        if suspects := [d for d in devices if outcomes[d.device_id].state == "suspect"]:
+            outcomes = _store(
+                desk, name, panel, list(threads.map(solo.probe, suspects, [panel] * len(suspects)))
+            )
+    return CheckResult([_worded(report, outcomes[report.device.device_id]) for report in reports], faults)
+
+
+def _held_gpus(in_ray: bool) -> gpus.Inventory:
+    # Ray hides no GPU from a task that asked for none, and Train shows each worker those of its neighbours.
+    if in_ray and sys.modules["ray"].get_runtime_context().worker.mode == sys.modules["ray"].WORKER_MODE:
+        return gpus.discover(",".join(map(str, sys.modules["ray"].get_gpu_ids())))
+    return gpus.discover()
+
+
+def _desk(stack: ExitStack, store: Any, address: str | None, in_ray: bool) -> Any:
+    if in_ray or address:
+        from passport.cluster.connect import connect
+        from passport.cluster.head import head
+
+        connect(address, quiet=True)
+        return stack.enter_context(head(store))
+    from passport.registry.desk import Desk
+
+    return Desk(store and os.fspath(getattr(store, "path", store)))
+
+
+def _store(desk: Any, node: str, panel: Panel, reports: list[DeviceReport]) -> Any:
+    sweep = desk.ask("open", panel.name, False)
+    described = tuple(report.model_copy(update={"device": _as_known(report.device)}) for report in reports)
+    desk.ask("push", Passport(sweep_id=sweep.sweep_id, node=node, reports=described))
+    return desk.ask("close", sweep.sweep_id, (), True)[1]
+
+
+def _as_known(device: Device) -> Device:
+    """This process's share of a CPU says nothing of the node's."""
+    unknown = dict.fromkeys(("cores", "cpu_quota", "memory_bytes") if device.cores else ())
+    return device.model_copy(update=unknown)
+
+
+def _worded(report: DeviceReport, outcome: Any) -> DeviceCheck:
+    shared = any(measurement.shared for measurement in report.measurements)
+    if outcome.state in ("suspect", "degraded", "quarantined"):
+        ok, message = False, outcome.reason or outcome.state
+    elif report.status != "ok":
+        ok, message = False, report.reason or report.status
+    elif shared:
+        ok, message = (
+            True,
+            "its results are right; another process used it meanwhile, so its speed was not judged",
+        )
+    elif not outcome.compared:
+        ok, message = True, "its results are right; there is no history and no peer to compare its speed with"
+    else:
+        ok, message = True, "its results are right, and its speed is as expected"
+    device = report.device
+    return DeviceCheck(
+        device.device_id, device.device_model, report.status, outcome.state, outcome.compared, ok, message
+    )

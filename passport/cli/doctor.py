@@ -1,0 +1,82 @@
+"""`passport doctor`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from passport.cli.options import (
+    FOUND_TROUBLE,
+    AddressOption,
+    Format,
+    FormatOption,
+    StoreOption,
+    cluster_head,
+    writing,
+)
+from passport.cli.output import print_rows
+from passport.model.errors import PassportError
+from passport.model.settings import setting
+
+if TYPE_CHECKING:
+    from passport.cluster.diagnosis import Diagnosis
+
+
+def doctor(
+    fix: Annotated[bool, typer.Option("--fix", help="Set damaged files of the store aside.")] = False,
+    store: StoreOption = None,
+    address: AddressOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Check the cluster, each node's software and the store, and say how to fix each fault."""
+    from passport.cluster import connect, diagnosis
+    from passport.kernels import software
+
+    found: list[Diagnosis] = []
+    desk = None
+    with ExitStack() as stack:
+        if address := setting("address", address) or connect.local_address():
+            try:
+                desk = stack.enter_context(cluster_head(store, address))
+                found += diagnosis.of_nodes()
+            except PassportError as error:
+                advice = (
+                    None
+                    if "token" in str(error)
+                    else "check the address, and that `ray start --head` runs there"
+                )
+                found.append(diagnosis.Diagnosis("cluster", "fault", str(error), advice))
+        else:
+            found.append(
+                diagnosis.Diagnosis("cluster", "ok", "none is named or running: a sweep starts its own Ray")
+            )
+        if desk is None:
+            found += diagnosis.of_setup(software.inspect())
+        found += _store(desk or stack.enter_context(writing(store, None)), fix)
+    print_rows(diagnosis.Diagnosis._fields, found, format)
+    if any(each.status == "fault" for each in found):
+        raise typer.Exit(FOUND_TROUBLE)
+
+
+def _store(desk: Any, fix: bool) -> Iterator["Diagnosis"]:
+    from passport.cluster.diagnosis import Diagnosis
+
+    try:
+        place = ":".join(desk.ask("location"))
+        count, faults = desk.ask("apply", "repair.find_faults")
+        if fix and faults:
+            home = desk.ask("apply", "repair.set_aside", faults)
+            yield from (
+                Diagnosis("store", "note", f"{file} is set aside in {home}: {cause}")
+                for file, cause in faults
+            )
+        elif faults:
+            advice = "restore it from a backup, or set it aside with `passport doctor --fix`"
+            yield from (Diagnosis("store", "fault", f"{file}: {cause}", advice) for file, cause in faults)
+        else:
+            yield Diagnosis("store", "ok", f"{place}: {count} file(s), all whole")
+        desk.ask("apply", "repair.try_writing")
+    except PassportError as error:
+        advice = "check its permissions, free space or AWS_* variables, or name another with --store"
+        yield Diagnosis("store", "fault", str(error), None if "upgrade" in str(error) else advice)

@@ -1,0 +1,72 @@
+"""Commands about devices' health."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from passport.cli.options import (
+    FOUND_TROUBLE,
+    AskOption,
+    Format,
+    FormatOption,
+    StoreOption,
+    note,
+    reading,
+    writing,
+)
+from passport.cli.output import print_rows, sparkline
+
+_COLUMNS = ("device_id", "state", "kind", "kernel_class", "since", "ratio", "active", "trend", "cause")
+_MOST_TRENDS = 50  # devices: each costs a pass over its history
+DeviceArgument = Annotated[
+    str, typer.Argument(metavar="DEVICE", help="An id, a unique start of one, or a node for all its devices.")
+]
+
+
+def drift(
+    everything: Annotated[bool, typer.Option("--all", help="Also what ended over 30 days ago.")] = False,
+    store: StoreOption = None,
+    address: AskOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """What has changed, since when, and why. Exits with 3 while something is wrong."""
+    with reading(store, address) as source:
+        names, rows = source.named_rows("attention", [everything])
+        found = [dict(zip(names, row, strict=True)) for row in rows]
+        devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]
+        trends: dict[tuple[str, str], list[float]] = {}
+        for point in source.named_records("trends", [devices]) if devices else ():
+            trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
+    lines = [sparkline(trends.get((row["device_id"], row["kernel_class"]), [])) for row in found]
+    if rows or format != Format.table:
+        print_rows(
+            [*names, "trend"], [(*row, line) for row, line in zip(rows, lines, strict=True)], format, _COLUMNS
+        )
+    if any(row["alarm"] for row in found):
+        raise typer.Exit(FOUND_TROUBLE)
+    note("Nothing is wrong.")
+
+
+def _action(action: str, summary: str) -> Callable[..., None]:
+    def command(
+        device: DeviceArgument,
+        reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Stored with the change.")] = None,
+        store: StoreOption = None,
+        address: AskOption = None,
+        format: FormatOption = Format.table,
+    ) -> None:
+        with writing(store, address) as desk:
+            changes = desk.ask("act", action, device, reason or f"{action}, by hand")
+        print_rows(("device_id", "previous", "state"), changes, format)
+
+    command.__name__, command.__doc__ = action, summary
+    return command
+
+
+ACTIONS = [
+    _action("quarantine", "Keep all work off a device, until it is released."),
+    _action("release", "Lift a quarantine."),
+    _action("accept", "Take a device's present speed and cores as normal."),
+    _action("retire", "Note that a device is gone for good. It raises no more alarms, and stays a peer."),
+]

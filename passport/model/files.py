@@ -1,0 +1,60 @@
+"""Reading and writing the files that people name, with errors that name the file and the place."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from passport.model.errors import PassportError, UsageError
+
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    with explaining(path):
+        if path.stat().st_size > most_bytes:
+            raise UsageError(f"{path}: such a file may hold {most_bytes // 2**20} MiB at most")
+        return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    with explaining(path):
+        return read_bytes(path, 2**20).decode("utf-8-sig")
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Whole or not at all."""
+    # A device, such as /dev/stdout, cannot be replaced.
+    draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        if draft != path:
+            draft.replace(path)
+    except OSError as error:
+        if draft != path and draft.exists():
+            draft.unlink()
+        raise PassportError(f"cannot write {path}: {error.strerror}") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with explaining(path):
+        return tomllib.loads(read_text(path))
+
+
+@contextmanager
+def explaining(source: object) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{source}: not UTF-8 text; save it as UTF-8") from error
+    except OSError as error:
+        raise UsageError(f"{source}: {error.strerror or error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{source}: {error}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in first["loc"])
+        message = first["msg"].removeprefix("Value error, ")
+        raise UsageError(": ".join(filter(None, (str(source), place, message)))) from error

@@ -1,0 +1,14 @@
+-- Findings, and the devices that are not well without one. $1: also those that ended over 30 days ago.
+WITH listed AS (
+    SELECT
+        node, device_id, state, kind, kernel_class, since, ratio, cause, evidence, active, resolved_at,
+        active AND kind <> 'speedup' AS alarm
+    FROM drift JOIN (SELECT device_id, state FROM standing) USING (device_id)
+    WHERE active OR $1 OR epoch(now()) - epoch(resolved_at) < 30 * 86400
+)
+FROM listed
+UNION ALL BY NAME
+SELECT node, device_id, state, state AS kind, reason AS cause, true AS active, state <> 'suspect' AS alarm
+FROM devices ANTI JOIN (FROM listed WHERE alarm) USING (device_id)
+WHERE state IN ('suspect', 'degraded', 'quarantined')
+ORDER BY alarm DESC, active DESC, ratio DESC NULLS FIRST, device_id, kernel_class

@@ -1,0 +1,50 @@
+-- Computed once. Where each device stands, from its passports and the verdicts on it.
+WITH history AS (
+    SELECT
+        device_id,
+        -- arg_max passes over NULL, which is what a check gives for the facts that it cannot know.
+        arg_max(node, measured_at) AS node,
+        arg_max(ray_node_id, measured_at) AS ray_node_id,
+        arg_max(device_kind, measured_at) AS device_kind,
+        arg_max(device_model, measured_at) AS device_model,
+        arg_max(present, measured_at) AS present,
+        arg_max(namesake, measured_at) AS namesake,
+        arg_max(cores, measured_at) AS cores,
+        arg_max(coalesce(logical_cores, cores), measured_at) AS machine_cores,
+        arg_max(memory_bytes, measured_at) AS memory_bytes,
+        arg_max(driver_version, measured_at) AS driver_version,
+        min(measured_at) AS first_seen,
+        max(measured_at) FILTER (present) AS last_seen,
+        max(measured_at) FILTER (ok_cells > 0) AS last_ok_at
+    FROM landmarks
+    GROUP BY device_id
+),
+verdicts AS (
+    SELECT
+        device_id,
+        arg_max(action, recorded_at) FILTER (action IN ('quarantine', 'release')) = 'quarantine' AS quarantined,
+        arg_max(state, recorded_at) FILTER (state IN ('healthy', 'suspect', 'degraded')) AS health,
+        arg_max(state, recorded_at) AS stored_state,
+        arg_max_null(reason, recorded_at) AS reason,
+        max(recorded_at) FILTER (action = 'retire') AS retired_at,
+        max(recorded_at) FILTER (action = 'accept') AS accepted_at,
+        max(recorded_at) FILTER (action = 'release') AS released_at,
+        max(recorded_at) FILTER (action = 'doubt') AS doubted_at
+    FROM stored_verdicts
+    GROUP BY device_id
+),
+-- Only a finished sweep of the whole cluster can vouch for an absence.
+roll_call AS (SELECT max(started_at) AS roll_call_at FROM stored_sweeps WHERE whole_cluster AND finished_at IS NOT NULL)
+SELECT
+    *,
+    coalesce(NOT present OR last_seen < roll_call_at, false) AS absent,
+    coalesce(retired_at > coalesce(last_seen, first_seen), false) AS retired,
+    CASE
+        WHEN retired THEN 'retired'
+        WHEN quarantined THEN 'quarantined'
+        WHEN absent THEN 'missing'
+        WHEN last_ok_at IS NULL THEN 'unmeasured'
+        ELSE coalesce(health, 'healthy')
+    END AS state,
+    state NOT IN ('quarantined', 'missing', 'retired') AS usable
+FROM history LEFT JOIN verdicts USING (device_id), roll_call
