@@ -66,14 +66,9 @@ def run(noise, slowed=None, start=None):
         probed = np.arange(DEVICES)
         for turn in (0, 1):
             values = noise[probed, :, np.minimum(taken[probed], LENGTH - 1)]
-            readings = np.zeros(values.size, tracks.READING)
-            readings["key"], readings["at"] = (
-                (probed[:, None] * CELLS + np.arange(CELLS)).ravel(),
-                1 + sweep + turn / 2,
-            )
-            readings["value"] = (
-                values + np.log(1.1) * slowed[probed] if start and sweep >= start else values
-            ).ravel()
+            values = (values + np.log(1.1) * slowed[probed] if start and sweep >= start else values).ravel()
+            keys, zeros = cells["key"].reshape(DEVICES, -1)[probed].ravel(), np.zeros(values.size)
+            readings = tracks.Readings(keys, zeros + 1 + sweep + turn / 2, values, zeros > 0, zeros)
             state, taken[probed] = tracks.advance(state, readings), taken[probed] + 1
             signals = (
                 read_signals(state, cells, none, np.zeros(DEVICES))[0] if not start or sweep >= start else {}

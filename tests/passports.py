@@ -1,8 +1,12 @@
 """Made-up passports, for tests of what happens after measuring."""
 
+import json
+from datetime import datetime
+
 from passport.model.classes import CLASSES, make_problem
 from passport.model.records import Cell, Device, DeviceReport, Health, Measurement, Passport
 from passport.registry import Registry
+from passport.store.database import PUBLIC_VIEWS
 
 
 def cell(kernel_class="fft", size=None, kernel="k", revision="r1", threads=1, dtype="float32"):
@@ -44,7 +48,9 @@ def report(device_id, *measurements, kind="cpu", model="m", health=None, version
 
 
 def passport(sweep, node, *reports, **facts):
-    return Passport(sweep_id=sweep.sweep_id, node=node, reports=reports, **facts)
+    return Passport(
+        sweep_id=sweep.sweep_id, node=node, reports=reports, **{"ray_node_id": f"id-{node}"} | facts
+    )
 
 
 def record(store, nodes, whole=True, registry=None):
@@ -59,3 +65,13 @@ def record(store, nodes, whole=True, registry=None):
 
 def column(store, query, *parameters):
     return [row[0] for row in store.rows(query, parameters)[1]]
+
+
+def views(store, names=PUBLIC_VIEWS):
+    """Every view's rows as JSON would have them, less what depends on the present time and place."""
+
+    def plain(row):
+        kept = {name: value for name, value in row.items() if name != "age_s"}
+        return json.loads(json.dumps(kept, default=datetime.timestamp))
+
+    return {name: sorted(map(plain, store.records(f"FROM {name}")), key=repr) for name in names}

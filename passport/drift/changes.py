@@ -176,7 +176,8 @@ def _find(values: Any) -> tuple[int, Any]:
         earlier = levels[i - 1] - levels[i - 2] if i > 1 else 0.0
         slope = _median(x[edges[i] - half : edges[i]], scratch) - _median(x[start : start + half], scratch)
         # The level between two stairs of a ramp slopes too. That between two steps is flat.
-        if earlier * step > 0 and slope / step > 0.15 * min(earlier / step, 1):
+        doubt = 3 * noise / math.sqrt(half) if half <= 8 else 0.0  # a short level hides its slope
+        if earlier * step > 0 and slope / step + doubt / abs(step) > 0.15 * min(earlier / step, 1):
             found[changes - 1, 1] += step
             found[changes - 1, 2] = 1
         else:

@@ -52,9 +52,8 @@ def read_signals(tracks: Any, cells: Any, is_gpu: Any, accepted_at: Any) -> tupl
 
     `is_gpu` and `accepted_at` are by device.
     """
-    cells = cells[np.argsort(cells["key"])]
     places = tracking.find(tracks, cells["key"])
-    cells, t = cells[places >= 0], tracks.take(places[places >= 0])
+    cells, t = cells.compress(places >= 0), tracks.take(places[places >= 0])
     device, signals = cells["device"], dict[int, Signal]()
 
     def count(mask: Any) -> Any:
@@ -86,8 +85,8 @@ def read_signals(tracks: Any, cells: Any, is_gpu: Any, accepted_at: Any) -> tupl
         return (count(mask) >= needed[0]) | (count(mask & newest) >= needed[1])
 
     run = t["slow"] * still((t["slow"] > 0) & (t["accepted_at"] >= accepted_at[device]))
-    deviation = tracking.noise(t, is_gpu[device])
-    clear = (t["count"] >= _KNOWN) & (excess > _CLEAR * tracking.margin(t, deviation))
+    deviation = tracking.noise(t["count"], t["squares"], t["jitter"], is_gpu[device])
+    clear = (t["count"] >= _KNOWN) & (excess > _CLEAR * tracking.margin(t["count"], deviation))
     confirmed = agree(run >= _CONFIRMED, values > 1) | (count(clear & (run >= _LONE_RUN)) > 0)
     suspect = confirmed | agree(run > 0, values > 1) | (count(clear & (run > 0)) > 0)
     shifts(run >= 1 + confirmed[device], suspect, excess, t["since"], "slow")

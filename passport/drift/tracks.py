@@ -3,9 +3,12 @@
 A series is one cell of one device. Latencies are logarithms, and times are seconds.
 """
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 TRACK = np.dtype(
     [
@@ -24,96 +27,102 @@ TRACK = np.dtype(
         ("accepted_at", "f8"),
     ]
 )
-READING = np.dtype([("key", "u8"), ("at", "f8"), ("value", "f4"), ("is_gpu", "?"), ("accepted_at", "f8")])
+
+
+class Readings(NamedTuple):
+    """Columns. A series may come many times, oldest first."""
+
+    key: Any
+    at: Any
+    value: Any  # NaN for a wrong result
+    is_gpu: Any
+    accepted_at: Any  # when its device was last accepted before it
+
 
 SETTLED = 30  # values
 _LEAST, _DEVIATIONS = 0.05, 4.5  # the margin
 _PRIOR, _PRIOR_WEIGHT = (0.06, 0.02), 1.5  # the noise assumed of a CPU and of a GPU, and as how many values
 _CLIP = 3.0
+_COMPILE_FROM = 20_000  # readings. Fewer are done before numba has loaded
 _STAYS_SLOW = 0.6  # of the margin, so that a verdict does not flap
 _FOLLOW_AFTER = 24  # fast values in a row, before they become the baseline
 
 
-def noise(tracks: Any, is_gpu: Any) -> Any:
-    count = np.minimum(tracks["count"], SETTLED)
-    prior = np.where(is_gpu, *_PRIOR[::-1]) ** 2 * _PRIOR_WEIGHT * (1 - count / SETTLED)
-    return np.sqrt(
-        np.maximum((prior + tracks["squares"]) / (_PRIOR_WEIGHT + np.maximum(count - 1, 0)), tracks["jitter"])
-    )
+def noise(count: Any, squares: Any, jitter: Any, is_gpu: Any) -> Any:
+    """Of one series, or of many."""
+    count = np.minimum(count, SETTLED)
+    prior = (_PRIOR[0] + is_gpu * (_PRIOR[1] - _PRIOR[0])) ** 2 * _PRIOR_WEIGHT * (1 - count / SETTLED)
+    return np.sqrt(np.maximum((prior + squares) / (_PRIOR_WEIGHT + np.maximum(count - 1, 0)), jitter))
 
 
-def margin(tracks: Any, deviation: Any) -> Any:
-    return np.maximum(_LEAST, _DEVIATIONS * deviation * np.sqrt(1 + 1 / np.maximum(tracks["count"], 1)))
+def margin(count: Any, deviation: Any) -> Any:
+    return np.maximum(_LEAST, _DEVIATIONS * deviation * np.sqrt(1 + 1 / np.maximum(count, 1)))
 
 
-def advance(tracks: Any, readings: Any) -> Any:
-    """Take in readings, which may hold a series many times. A NaN stands for a wrong result.
-
-    `tracks` is sorted by key, and so is the result.
-    """
-    readings = readings[np.argsort(readings["key"])]
-    keys = readings["key"]
-    first = np.append(True, keys[1:] != keys[:-1])[: len(keys)]
-    places = find(tracks, keys[first])
-    if (places < 0).any():
-        new = np.zeros((places < 0).sum(), TRACK)
-        new["key"] = keys[first][places < 0]
-        tracks = np.insert(tracks, np.searchsorted(tracks["key"], new["key"]), new)
-        places = find(tracks, keys[first])
-    if not first.all():
-        readings = readings[np.lexsort((readings["at"], keys))]
-    rows = np.flatnonzero(first)
-    ends, tracks = np.append(rows[1:], len(keys)), tracks.copy()
-    while len(rows):
-        part, taken = tracks.take(places), readings.take(rows)
-        _step({name: part[name] for name in TRACK.names or ()}, taken)
-        fresh = taken["at"] > tracks["last_at"][places]
-        np.put(tracks, places[fresh], part.compress(fresh))
-        more = rows + 1 < ends
-        rows, ends, places = rows[more] + 1, ends[more], places[more]
+def advance(tracks: Any, readings: Readings) -> Any:
+    """Take the readings in. `tracks` may be changed in place."""
+    places = find(tracks, readings.key)
+    if (unknown := places < 0).any():
+        keys = pc.unique(readings.key[unknown]).to_numpy()
+        tracks = np.concatenate([tracks, np.zeros(len(keys), TRACK)])
+        tracks["key"][-len(keys) :] = keys
+        places = find(tracks, readings.key)
+    (_take_in if len(places) < _COMPILE_FROM else _compiled())(tracks, places, *readings[1:])
     return tracks
 
 
 def find(tracks: Any, keys: Any) -> Any:
     """Each key's place, or -1."""
-    if not len(tracks):
-        return np.full(len(keys), -1)
-    known = np.ascontiguousarray(tracks["key"])
-    places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
-    return np.where(known[places] == keys, places, -1)
+    return pc.index_in(keys, pa.array(np.ascontiguousarray(tracks["key"]))).fill_null(-1).to_numpy()
 
 
-def _step(views: dict[str, Any], readings: Any) -> None:
-    t = {name: np.ascontiguousarray(view) for name, view in views.items()}
-    at, right = readings["at"], ~np.isnan(readings["value"])
-    value = np.where(right, readings["value"], t["last"])
-    accepted = readings["accepted_at"] > t["accepted_at"]
-    t["level"] = np.where(t["count"] == 0, value, np.where(accepted & (t["slow"] > 0), t["last"], t["level"]))
-    t["slow"] *= ~accepted
+@cache
+def _compiled() -> Any:
+    from numba.extending import register_jitable
 
-    deviation = noise(t, readings["is_gpu"])
-    excess, limit = value - t["level"], margin(t, deviation)
-    slow, fast = excess > limit * np.where(t["slow"] > 1, _STAYS_SLOW, 1), excess < -limit
-    begins = (slow & (t["slow"] == 0)) | (fast & (t["fast"] == 0))
-    # A level of one or two values may itself be an outlier, and only interference makes outliers.
-    follows = fast & ((t["fast"] >= _FOLLOW_AFTER) | (t["count"] < 3))
-    normal = right & ~slow & ~fast
-    settling = normal & (t["count"] < SETTLED)
-    clipped = np.clip(excess, -_CLIP * deviation, _CLIP * deviation)
-    # The first value of a run counts as noise: most runs are one spike long.
-    change = np.minimum(np.abs(value - t["last"]), np.sqrt(2) * _CLIP * np.maximum(deviation, _LEAST / 10))
-    t["jitter"] += (right & (t["count"] > 0) & (t["slow"] == 0)) * (change**2 / 2 - t["jitter"]) / SETTLED
-    t["squares"] += settling * clipped**2 * t["count"] / (t["count"] + 1)
-    t["count"] += normal
-    t["level"] += np.where(follows, excess, settling * clipped / np.maximum(t["count"], 1))
-    t["slow"] = np.where(right, (t["slow"] + 1) * slow, t["slow"])
-    t["fast"] = np.where(right, (t["fast"] + 1) * (fast & ~follows), t["fast"])
-    t["wrong"] = (t["wrong"] + 1) * ~right
-    t["since"], t["normal_at"] = np.where(begins, at, t["since"]), np.where(slow, t["normal_at"], at)
-    t["last"], t["last_at"], t["accepted_at"] = (
-        value,
-        at,
-        np.maximum(t["accepted_at"], readings["accepted_at"]),
-    )
-    for name, view in views.items():
-        view[:] = t[name]
+    from passport.model.compiling import jit
+
+    register_jitable(noise)
+    register_jitable(margin)
+    return jit(exact=True)(_take_in)
+
+
+def _take_in(tracks: Any, places: Any, times: Any, values: Any, is_gpu: Any, accepted_at: Any) -> None:
+    for i in range(len(places)):
+        t, at, value = tracks[places[i]], times[i], values[i]
+        if at <= t["last_at"]:
+            continue
+        t["last_at"] = at
+        if accepted_at[i] > t["accepted_at"]:
+            t["accepted_at"], t["level"], t["slow"] = (
+                accepted_at[i],
+                t["last"] if t["slow"] else t["level"],
+                0,
+            )
+        t["wrong"] = t["wrong"] + 1 if value != value else 0
+        if t["wrong"]:
+            continue
+        if not t["count"]:
+            t["level"] = t["last"] = value
+
+        deviation = noise(t["count"], t["squares"], t["jitter"], is_gpu[i])
+        excess, limit = value - t["level"], margin(t["count"], deviation)
+        if t["count"] and not t["slow"]:  # the first value of a run counts as noise: most runs are one spike
+            change = min(abs(value - t["last"]), 2**0.5 * _CLIP * max(deviation, _LEAST / 10))
+            t["jitter"] += (change**2 / 2 - t["jitter"]) / SETTLED
+        t["last"] = value
+        if excess > limit * (_STAYS_SLOW if t["slow"] > 1 else 1):
+            t["since"], t["slow"], t["fast"] = t["since"] if t["slow"] else at, t["slow"] + 1, 0
+            continue
+        t["slow"], t["normal_at"] = 0, at
+        if excess >= -limit:
+            if t["count"] < SETTLED:
+                clipped = max(-_CLIP * deviation, min(excess, _CLIP * deviation))
+                t["squares"] += clipped**2 * t["count"] / (t["count"] + 1)
+                t["level"] += clipped / (t["count"] + 1)
+            t["count"], t["fast"] = t["count"] + 1, 0
+        # A level of one or two values may itself be an outlier, and interference only ever slows.
+        elif t["fast"] >= _FOLLOW_AFTER or t["count"] < 3:
+            t["level"], t["fast"] = value, 0
+        else:
+            t["since"], t["fast"] = t["since"] if t["fast"] else at, t["fast"] + 1

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from passport.drift import tracks as tracking
 from passport.store import summary
@@ -11,7 +12,10 @@ from passport.store.database import Database, named_query
 from passport.store.folder import SUFFIX
 from passport.store.writer import read_file
 
-_NODES_AT_ONCE, _BATCHES_AT_ONCE = 1000, 1000  # bounds the memory that a replay of all history takes
+_CHUNK = 2_000_000  # readings
+_ACCEPTS = (
+    "SELECT hash(device_id), list(epoch(recorded_at)) FROM stored_verdicts WHERE action = 'accept' GROUP BY 1"
+)
 _HASH = "SELECT hash('passport', 1::BIGINT, NULL::BIGINT, 1::INTEGER)::VARCHAR"
 
 
@@ -40,21 +44,31 @@ def current_tracks(database: Database) -> Any:
     tracks, listing = stored_tracks(database), database.listing
     batches = set(listing.files["sweeps"] if tracks is None else listing.tail("sweeps"))
     tracks = np.zeros(0, tracking.TRACK) if tracks is None else tracks
-    sizes = {
-        batch: nodes for batch, nodes in database.run(named_query("batches")).fetchall() if batch in batches
-    }
-    groups: list[list[str]] = []
-    room = 0.0
-    for batch, nodes in (sizes | dict.fromkeys(sorted(batches - sizes.keys()), 0)).items():
-        if room <= 0:
-            groups.append([])
-            room = _NODES_AT_ONCE
-        groups[-1].append(batch)
-        room -= max(nodes, _NODES_AT_ONCE / _BATCHES_AT_ONCE)
-    for group in groups:
-        with database.with_tail(group) as view:
-            tracks = tracking.advance(tracks, structured(view.run(named_query("readings")), tracking.READING))
+    ordered = [batch for batch, _ in database.run(named_query("batches")).fetchall() if batch in batches]
+    accepts = database.run(_ACCEPTS).fetchall()
+    with database.with_tail(ordered) as view:
+        for chunk in view.connection.sql(view.prepare(named_query("readings"))).to_arrow_reader(_CHUNK):
+            key, at, value, is_gpu, device = (
+                column.to_numpy(zero_copy_only=False) for column in chunk.columns
+            )
+            tracks = tracking.advance(
+                tracks, tracking.Readings(key, at, value, is_gpu, _accepted_at(accepts, device, at))
+            )
     return tracks
+
+
+def _accepted_at(accepts: list[tuple[int, list[float]]], device: Any, at: Any) -> Any:
+    """For each reading, when its device was last accepted before it; 0 if never."""
+    found = np.zeros(len(at))
+    if accepts:
+        most = max(len(times) for _, times in accepts)
+        table = np.array([*(times + [0.0] * (most - len(times)) for _, times in accepts), [0.0] * most])
+        rows = (
+            pc.index_in(device, pa.array([key for key, _ in accepts], pa.uint64())).fill_null(-1).to_numpy()
+        )
+        for column in table.T:
+            found = np.maximum(found, column[rows] * (column[rows] < at))
+    return found
 
 
 def summarise(database: Database, tracks: Any) -> None:

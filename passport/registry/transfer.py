@@ -113,7 +113,10 @@ def import_(store: Store, source: str, data: bytes, as_json: bool) -> tuple[int,
         with explaining(f"{source}: row {rows[0][0]}"):
             passport = record_of(Passport, rows[0][1] | {"reports": [report for *_, report in rows]})
             check_limits(passport)
-        tables[key] = passport_table(passport, measured_at)
+        try:
+            tables[key] = passport_table(passport, measured_at)
+        except (OverflowError, UnicodeError, pa.ArrowException) as error:
+            raise UsageError(f"{source}: row {rows[0][0]} or another of its passport: {error}") from error
     _check_times(source, [at for at, _ in found.values()], list(sweeps.values()))
 
     held = "SELECT DISTINCT sweep_id, node FROM passports WHERE list_contains(?::VARCHAR[], sweep_id)"

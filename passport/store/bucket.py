@@ -56,6 +56,10 @@ class Bucket:
 
     def entries(self, folder: str) -> list[str]:
         names = {info.base_name for info in self._list(folder)}
+        if not folder and not names:
+            with self._reporting("read"):
+                if self._fs.get_file_info(name := self._root.partition("/")[0]).type == fs.FileType.NotFound:
+                    raise OSError(f"there is no bucket {name!r}")
         if folder in ("incoming", "summary"):  # or a long-lived reader's copies of these would pile up
             with contextlib.suppress(FileNotFoundError):
                 for gone in set(os.listdir(self._copies / folder)) - names:

@@ -16,10 +16,10 @@ from passport.store.database import connect
 from passport.store.folder import FORMAT
 
 # Files are sorted by device, so one device's rows cost one row group.
-_ROW_GROUP = 16384
+_ROW_GROUP = 32768
 _NOISY = ["latency_s", "round_trip_s", "spread_s", "throughput"]
 CELL_FIELDS = (*Problem._fields, *Cell._fields[1:], *Measurement._fields[1:])
-_SEARCHED = ("device_id", "node", "sweep_id", "measured_at", "status")
+_SEARCHED = ("device_id", "node", "sweep_id", "measured_at", "status", "size")
 
 
 @cache
@@ -62,7 +62,7 @@ def passport_table(passport: Passport, measured_at: datetime) -> pa.Table:
 
 def unnested(passports: pa.Table) -> dict[str, pa.Table]:
     """The tables of measurements and of passports, from the nested form. Both are sorted by device."""
-    passports = passports.sort_by([("device_id", "ascending"), ("measured_at", "ascending")])
+    passports = passports.combine_chunks().sort_by([("device_id", "ascending"), ("measured_at", "ascending")])
     nested = passports["cells"].combine_chunks()
     cells, owners = pa.Table.from_struct_array(nested.flatten()), nested.value_parent_indices()
     columns = [

@@ -12,7 +12,7 @@ from passport.model.errors import QueryError, StoreError, match_id
 from passport.model.settings import store_path
 from passport.store.database import PUBLIC_VIEWS, Database, named_query
 from passport.store.folder import open_folder
-from passport.store.layout import DamageError, Listing
+from passport.store.layout import DamageError, Listing, check_format
 from passport.store.oracle import Entry, Oracle
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ class Store:
         return Store, (self.path,)
 
     def is_empty(self) -> bool:
-        return not self.folder.entries("sweeps") and not self.folder.entries("incoming")
+        return not any(
+            self.folder.entries(name) for name in {"sweeps", "incoming"} & {*check_format(self.folder)}
+        )
 
     def version(self) -> str:
         """Changes whenever a passport or a verdict is added."""

@@ -27,7 +27,7 @@ def is_due(database: Database) -> bool:
 def write(database: Database, extras: dict[str, pa.Table]) -> None:
     """Of a listing without incoming files. `extras` are further tables to keep with it."""
     folder, listing = database.folder, database.listing
-    queries = {"cells": "FROM cells", "landmarks": "FROM landmarks"} | {
+    queries = {"cells": "FROM cells ORDER BY size, device_id", "landmarks": "FROM landmarks"} | {
         t: f"FROM stored_{t}" for t in SMALL_TABLES
     }
     older = folder.entries("summary")

@@ -1,0 +1,37 @@
+# Prometheus rules for `passport serve`, scraped as the job "passport".
+groups:
+  - name: passport
+    rules:
+      # Passport has confirmed these already, so they need not wait.
+      - alert: PassportDeviceDegraded
+        expr: passport_device_state{state="degraded"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device_id }} on {{ $labels.node }} is slow. `passport drift` says why."
+      - alert: PassportDeviceQuarantined
+        expr: passport_device_state{state="quarantined"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.device_id }} on {{ $labels.node }} gets no work until `passport release`."
+      - alert: PassportGpuVanished
+        expr: passport_finding{kind="vanished"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} is up, but no longer shows {{ $labels.device_id }}."
+      - alert: PassportDeviceNeedsAttention
+        expr: passport_finding{kind=~"contention|cores|missing"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device_id }} on {{ $labels.node }}: {{ $labels.kind }}."
+      - alert: PassportStale
+        expr: passport_age_seconds > 7 * 86400
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.device_id }} was not measured for a week. If it is always busy, run `passport check` before jobs."
+      - alert: PassportDown
+        expr: up{job="passport"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "`passport serve` does not answer, or cannot read its store."

@@ -1,0 +1,126 @@
+"""The report in a real browser, and the metrics in a real Prometheus."""
+
+import json
+import subprocess
+import sys
+from urllib.parse import quote
+
+import pytest
+
+from tests.clusters import ROOT, eventually, free_port
+from tests.passports import measured, record, report
+from tests.servers import get, need, running
+
+NASTY = '<script>window.hacked=1</script><b>"\\\n{{plotly}}'
+
+
+@pytest.fixture
+def filled(store):
+    for slowness in (1, 1, 3, 3):
+        cpu = report(NASTY, measured(8.0 * slowness), measured(1e-6 * slowness, size=1024), model=NASTY)
+        gpu = report(
+            "gpu", measured(1.0, threads=0), measured(0.1, size=1024, threads=0), kind="gpu", model="card"
+        )
+        record(store, {NASTY: [cpu], "box": [gpu]})
+    return store
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=need("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+
+
+def opened(browser, path):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+    page.goto(path.as_uri())
+    assert (problems, page.get_attribute("body", "data-ready")) == ([], "yes")
+    return page
+
+
+def test_the_report(browser, filled, cli, tmp_path):
+    cli("report", "-o", "fleet.html", "--store", filled.path)
+    page = opened(browser, tmp_path / "fleet.html")
+    assert page.evaluate("window.hacked") is None and page.locator("main b").count() == 0
+    assert NASTY in page.text_content("#attention") and "<script>" in page.text_content("#heat")
+    assert "overtakes the best CPU from size" in page.text_content("#overtakes")
+    assert "slowdown: unknown" in page.text_content("#history")
+    for _ in range(2):
+        page.click("#devices th:has-text('fft') button")
+    assert page.text_content("#devices td") == "box"
+    page.click("#devices td")
+    assert page.text_content("#passport-title") == "Passport of box"
+    page.fill("#filter", "DEGRADED")
+    eventually(lambda: page.locator("#devices tbody tr").count() == 1)
+
+
+def test_the_report_of_an_empty_store(browser, store, cli, tmp_path):
+    cli("report", "--store", store.path)
+    assert "is empty" in opened(browser, tmp_path / "fleet.html").text_content("#attention")
+
+
+@pytest.fixture
+def served(filled, tmp_path):
+    port = free_port()
+    with running(
+        sys.executable,
+        "-m",
+        "passport",
+        "serve",
+        "--listen",
+        port,
+        "--store",
+        filled.path,
+        log=tmp_path / "log",
+    ):
+        eventually(lambda: get(f"http://127.0.0.1:{port}/version"))
+        assert "http://127.0.0.1" in (tmp_path / "log").read_text()
+        yield f"127.0.0.1:{port}"
+
+
+def test_serve_is_live_and_read_only(served, filled):
+    url = f"http://{served}"
+    assert "newcomer" not in get(url)[1]
+    record(filled, {"newcomer": 1.0}, whole=False)
+    assert "newcomer" in get(url)[1] and "newcomer" in get(f"{url}/metrics?sql=x")[1]
+    assert [
+        get(f"{url}/../FORMAT.1")[0],
+        get(url, data=b"x")[0],
+        get(url, headers={"Host": "a.invalid"})[0],
+    ] == [404, 501, 403]
+
+
+def test_prometheus_scrapes_it_and_raises_the_alert(served, tmp_path):
+    scrape = {"job_name": "passport", "scrape_interval": "1s", "static_configs": [{"targets": [served]}]}
+    config = {
+        "global": {"evaluation_interval": "1s"},
+        "scrape_configs": [scrape],
+        "rule_files": [str(ROOT / "configs/alerts.yaml")],
+    }
+    (tmp_path / "p.yaml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+
+    def ask(query):
+        status, body = get(f"http://{address}/api/v1/query?query={quote(query)}") or (0, "")
+        return status == 200 and json.loads(body)["data"]["result"]
+
+    options = (
+        f"--config.file={tmp_path}/p.yaml",
+        f"--storage.tsdb.path={tmp_path}/db",
+        f"--web.listen-address={address}",
+    )
+    with running(need("prometheus"), *options, log=tmp_path / "prometheus.log"):
+        (alert,) = eventually(lambda: ask('ALERTS{alertname="PassportDeviceDegraded"}'), 60)
+        assert alert["metric"]["node"] == NASTY
+        assert float(ask("min(passport_relative_speed)")[0]["value"][1]) == pytest.approx(1 / 24)
+        assert len(ask("passport_age_seconds < 600")) == 2
+
+
+def test_the_alert_rules():
+    subprocess.run([need("promtool"), "check", "rules", ROOT / "configs/alerts.yaml"], check=True)
