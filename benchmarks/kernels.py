@@ -16,7 +16,7 @@ STREAMS = {"elementwise": 0.9, "reduction": 0.9, "stencil": 0.9, "scan": 0.75}
 CPU_STREAMS = {"elementwise": 0.8, "reduction": 0.8, "stencil": 0.8, "scan": 0.6}
 SIZES = {
     "cpu": dict.fromkeys(STREAMS, 2**26) | {"all_pairs": 2**13, "dense_linear": 2048, "fft": 2**22},
-    "gpu": dict.fromkeys(STREAMS, 2**28) | {"all_pairs": 2**15, "dense_linear": 4096, "fft": 2**24},
+    "gpu": dict.fromkeys(STREAMS, 2**28) | {"all_pairs": 2**16, "dense_linear": 4096, "fft": 2**24},
 }
 
 
@@ -39,13 +39,14 @@ def expressions(xp, x, size):
 
 
 def libraries(xp, x, sizes, threads):
-    n, kind = sizes["dense_linear"], "cupyx.scipy.fft" if xp is not np else "scipy.fft"
+    n, kind = sizes["dense_linear"], "cupy.cuda.cufft" if xp is not np else "scipy.fft"
     a, b, out = x[: n * n].reshape(n, n), x[n * n : 2 * n * n].reshape(n, n), xp.empty((n, n), "float32")
-    fft = partial(import_module(kind).fft, x[: 2 * sizes["fft"]].view("complex64"))
-    return {
-        "dense_linear": partial(xp.matmul, a, b, out=out),
-        "fft": partial(fft, workers=threads) if threads else fft,
-    }
+    signal, library = x[: 2 * sizes["fft"]].view("complex64"), import_module(kind)
+    if threads:
+        fft = partial(library.fft, signal, workers=threads)
+    else:  # cuFFT itself: CuPy's own function makes a copy besides
+        fft = partial(library.Plan1d(len(signal), library.CUFFT_C2C, 1).fft, signal, signal.copy(), -1)
+    return {"dense_linear": partial(xp.matmul, a, b, out=out), "fft": fft}
 
 
 def measure(device):

@@ -26,6 +26,7 @@ Progress = tuple[float, str]  # the share done, and what comes next
 _COPY_BYTES = 2**28  # the size of the streaming references, and well past any cache
 # A problem's data, its float64 reference and a library's temporaries, against the data alone.
 _HOST_FOOTPRINT, _DEVICE_FOOTPRINT = 2.5, 2.0
+_MOST_HELPERS = 8  # threads for the references. More would only queue for the GIL
 _TROUBLES: tuple[Status, ...] = ("wrong", "failed", "timeout")
 
 
@@ -64,7 +65,7 @@ class Prober:
             yield 0, "making inputs"
             first = next(iter(self._buffers.values())).session
             room = min(free_memory_bytes(), first.free_bytes()) // 8
-            with ThreadPoolExecutor(self._cores) as helpers:
+            with ThreadPoolExecutor(min(self._cores, _MOST_HELPERS)) as helpers:
                 problems = (item.cell.problem for item in todo)
                 self._host = HostBuffers(problems, min(_COPY_BYTES, room // 4096 * 4096), helpers)
                 yield from self._check_all(todo, helpers)

@@ -11,7 +11,7 @@ from passport.kernels.workloads import WORKLOADS, Array, Piece
 from passport.model.classes import Problem
 
 _KEEP_ELEMENTS = 2**23  # a longer reference is computed again for each kernel, piece by piece
-_STRETCH = 2**16
+_STRETCH = 2**18
 
 
 class Reference:

@@ -20,7 +20,7 @@ Piece = Callable[[], tuple[int, Array]]  # computes part of a reference: its off
 AXPB_A, AXPB_B = 1.5, 0.25
 WALK_GROUP = 256  # samples per output element: few enough that one wrong sample shows
 WALK_MAX_STEPS = 255
-_PIECE = 2**16  # elements; keeps float64 temporaries in the cache, and memory flat
+_PIECE = 2**18  # elements: few enough to keep memory flat, and enough that threads seldom meet at the GIL
 
 # NumPy has no bfloat16, so it travels as its bit pattern.
 STORAGE = {"tf32": "float32", "bfloat16": "uint16"}
@@ -90,7 +90,7 @@ def _potential(problem: Problem, points: Array) -> Iterator[Piece]:
         later = cdist(wide[start:stop], wide[stop:])
         return np.reciprocal(later, out=later).sum() + (1 / pdist(wide[start:stop])).sum()
 
-    return _pieces(len(wide), rows, max(4 * _PIECE // len(wide), 1))
+    return _pieces(len(wide), rows, max(2 * _PIECE // len(wide), 1))
 
 
 def _mix(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """Keeping each series' track, and the store's summary, up to date."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,24 @@ def current_tracks(database: Database) -> Any:
     ordered = [batch for batch, _ in database.run(named_query("batches")).fetchall() if batch in batches]
     accepts = database.run(_ACCEPTS).fetchall()
     with database.with_tail(ordered) as view:
-        for chunk in view.connection.sql(view.prepare(named_query("readings"))).to_arrow_reader(_CHUNK):
-            key, at, value, is_gpu, device = (
-                column.to_numpy(zero_copy_only=False) for column in chunk.columns
-            )
+        for chunk in _chunks(view.connection.sql(view.prepare(named_query("readings"))).to_arrow_reader()):
+            key, at, value, is_gpu, device = (column.to_numpy() for column in chunk.columns)
             tracks = tracking.advance(
                 tracks, tracking.Readings(key, at, value, is_gpu, _accepted_at(accepts, device, at))
             )
     return tracks
+
+
+def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Large ones, since each costs a pass over all tracks."""
+    held, rows = [], 0
+    for batch in batches:
+        held.append(batch)
+        if (rows := rows + len(batch)) >= _CHUNK:
+            yield pa.Table.from_batches(held)
+            held, rows = [], 0
+    if rows:
+        yield pa.Table.from_batches(held)
 
 
 def _accepted_at(accepts: list[tuple[int, list[float]]], device: Any, at: Any) -> Any:

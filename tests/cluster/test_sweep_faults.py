@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import ray
 
 import passport
 from tests.clusters import ROOT, Cluster, eventually
@@ -88,3 +89,13 @@ def test_workers_need_only_the_dependencies(cluster, store, tmp_path):
     assert column(store, "SELECT DISTINCT node FROM latest") == ["bare"]
     (trouble,) = result.troubles
     assert trouble.node == "lacking" and "'numba' is not installed" in trouble.reason
+
+
+def test_a_node_that_is_shut_down_is_retired_without_an_alarm(cluster, store):
+    spot = cluster.add("spot")
+    passport.sweep(TINY, nodes="spot", store=store)
+    next(p for p in spot.processes() if p.name() == "raylet").terminate()
+    eventually(lambda: not any(n["Alive"] and n["Labels"].get("name") == "spot" for n in ray.nodes()))
+    passport.sweep(TINY, store=store)
+    assert column(store, "SELECT state FROM devices WHERE node = 'spot'") == ["retired"]
+    assert column(store, "FROM drift WHERE node = 'spot'") == []

@@ -173,7 +173,7 @@ def test_a_flipped_bit_is_found(filled):
 def test_a_newer_format_is_refused(filled):
     Path(filled.path, "FORMAT.2").touch()
     for attempt in (lambda: filled.sql("FROM fastest"), lambda: record(filled, {"a": 1.0})):
-        with pytest.raises(PassportError, match="format 2.*upgrade"):
+        with pytest.raises(PassportError, match=r"format 2.*upgrade"):
             attempt()
 
 
@@ -183,7 +183,8 @@ def test_a_newer_format_is_refused(filled):
 def test_a_full_or_read_only_disk_leaves_the_store_as_it_was(filled, tmp_path, harm, cause):
     if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
         pytest.skip("needs a private mount namespace")
-    script = f"""S={tmp_path}/disk; mkdir $S; mount -t tmpfs -o size=2m none $S; cp -r {filled.path}/. $S; {harm}
+    script = f"""S={tmp_path}/disk; mkdir $S; mount -t tmpfs -o size=2m none $S; cp -r {filled.path}/. $S
+    {harm}
     {sys.executable} -c "import passport, tests.passports as t; t.record(passport.Store('$S'), dict(a=1.0))"
     diff -r -x fill $S {filled.path} && {sys.executable} -m passport fastest --store $S"""
     done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=ROOT, capture_output=True, text=True)
