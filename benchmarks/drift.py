@@ -54,25 +54,19 @@ def run(noise, slowed=None, start=None):
         np.arange(len(cells)) // CELLS,
         np.arange(len(cells)) % 8,
     )
-    cells["peers"] = cells["key"] % CELLS
-    state, taken, none, degraded, again = (
-        np.zeros(0, tracks.TRACK),
-        np.zeros(DEVICES, int),
-        np.zeros(DEVICES, bool),
-        [],
-        0,
-    )
+    cells["peers"], cells["threads"] = cells["key"] % CELLS, 1
+    state, taken, degraded, again = np.zeros(0, tracks.TRACK), np.zeros(DEVICES, int), [], 0
     for sweep in range(start + 2 if start else 100):
         probed = np.arange(DEVICES)
         for turn in (0, 1):
             values = noise[probed, :, np.minimum(taken[probed], LENGTH - 1)]
             values = (values + np.log(1.1) * slowed[probed] if start and sweep >= start else values).ravel()
             keys, zeros = cells["key"].reshape(DEVICES, -1)[probed].ravel(), np.zeros(values.size)
-            readings = tracks.Readings(keys, zeros + 1 + sweep + turn / 2, values, zeros > 0, zeros)
-            state, taken[probed] = tracks.advance(state, readings), taken[probed] + 1
-            signals = (
-                read_signals(state, cells, none, np.zeros(DEVICES))[0] if not start or sweep >= start else {}
+            readings = tracks.Readings(
+                keys, zeros + 1 + sweep + turn / 2, values, zeros + tracks.assumed_noise(1), zeros
             )
+            state, taken[probed] = tracks.advance(state, readings), taken[probed] + 1
+            signals = read_signals(state, cells, np.zeros(DEVICES))[0] if not start or sweep >= start else {}
             bad = {i for i, s in signals.items() if s.confirmed or (s.behind and s.behind_twice)}
             probed = np.array([i for i, s in signals.items() if i not in bad and (s.slow or s.behind)], int)
             again += len(probed) * (turn == 0)

@@ -78,12 +78,12 @@ def main(kind, sweeps):
 
     with Cluster() as cluster:
         if kind == "gpu":
-            cluster.add("box", cpus=8, gpus=1)
+            cluster.add("box", cpus=len(os.sched_getaffinity(0)), gpus=1)
         else:
             cluster.add("a", cores=[0])
             cluster.add("b", cores=[1])
         cluster.connect()
-        few = ("dense_linear", "reduction")
+        few = ("dense_linear", "elementwise")
         untouched(sweeps, few if kind == "gpu" else ())
         task = passport.task("dense_linear", size=lambda n, seed: n)(product)
         if kind == "gpu":

@@ -35,7 +35,7 @@ class _Checked:
     cell: Cell
     error: float
     series: timing.Series
-    round_trip_s: float | None  # None where the data need not move
+    copies_s: float  # of its inputs from ordinary host memory, and of its output back
 
 
 def label(cell: Cell) -> str:
@@ -54,6 +54,7 @@ class Prober:
         self._buffers: dict[str, DeviceBuffers] = {}  # by backend
         self._results: dict[Cell, Measurement] = {}
         self._checked: list[_Checked] = []
+        self._copies_s: dict[Problem, float] = {}
         self._health = Health()
 
     def steps(self) -> Generator[Progress, None, DeviceReport]:
@@ -160,15 +161,15 @@ class Prober:
             session.use_threads(cell.threads)
             return session.time(run, repeats)
 
-        def round_trip() -> None:
+        def copy_both_ways() -> None:
             for array, twin in zip(self._host.inputs(cell.problem), inputs, strict=True):
                 session.put(array, twin)
-            self._fetch(session, call, run)
+            session.get(call.out, host_out)
 
-        round_trip_s = None
-        if not session.shares_host_memory:
-            round_trip_s = sorted(timing.wall_time(round_trip, 1) for _ in range(3))[1]
-        self._checked.append(_Checked(cell, error, timing.Series(label(cell), timer), round_trip_s))
+        if not session.shares_host_memory and cell.problem not in self._copies_s:
+            self._copies_s[cell.problem] = sorted(timing.wall_time(copy_both_ways, 1) for _ in range(3))[1]
+        copies_s = 0.0 if session.shares_host_memory else self._copies_s[cell.problem]
+        self._checked.append(_Checked(cell, error, timing.Series(label(cell), timer), copies_s))
 
     def _fetch(self, session: Session, call: Call, run: Run) -> np.ndarray:
         own = run()
@@ -200,7 +201,7 @@ def _measured(entry: _Checked, shared: bool) -> Measurement:
         entry.cell,
         "ok",
         latency_s=latency_s,
-        round_trip_s=entry.round_trip_s or latency_s,
+        round_trip_s=latency_s + entry.copies_s,
         spread_s=entry.series.spread_s,
         samples=len(entry.series.samples),
         throughput=kernel_class.work(problem) / latency_s,

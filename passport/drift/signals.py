@@ -16,6 +16,7 @@ CELL = np.dtype(
         ("peers", "u8"),
         ("built_in", "?"),
         ("code", "u8"),
+        ("threads", "i4"),
     ]
 )
 
@@ -47,17 +48,17 @@ class Signal:
     wrong_twice: bool = False
 
 
-def read_signals(tracks: Any, cells: Any, is_gpu: Any, accepted_at: Any) -> tuple[dict[int, Signal], Any]:
+def read_signals(tracks: Any, cells: Any, accepted_at: Any) -> tuple[dict[int, Signal], Any]:
     """Signals of the devices that show any, and by device whether there was anything to compare it with.
 
-    `is_gpu` and `accepted_at` are by device.
+    `accepted_at` is by device.
     """
     places = tracking.find(tracks, cells["key"])
     cells, t = cells.compress(places >= 0), tracks.take(places[places >= 0])
     device, signals = cells["device"], dict[int, Signal]()
 
     def count(mask: Any) -> Any:
-        return np.bincount(device[mask], minlength=len(is_gpu))
+        return np.bincount(device[mask], minlength=len(accepted_at))
 
     def shifts(mask: Any, flagged: Any, excess: Any, since: Any, name: str) -> None:
         rows = np.flatnonzero(mask & flagged[device])
@@ -85,12 +86,14 @@ def read_signals(tracks: Any, cells: Any, is_gpu: Any, accepted_at: Any) -> tupl
         return (count(mask) >= needed[0]) | (count(mask & newest) >= needed[1])
 
     run = t["slow"] * still((t["slow"] > 0) & (t["accepted_at"] >= accepted_at[device]))
-    deviation = tracking.noise(t["count"], t["squares"], t["jitter"], is_gpu[device])
+    deviation = tracking.noise(
+        t["count"], t["squares"], t["jitter"], tracking.assumed_noise(cells["threads"])
+    )
     clear = (t["count"] >= _KNOWN) & (excess > _CLEAR * tracking.margin(t["count"], deviation))
     confirmed = agree(run >= _CONFIRMED, values > 1) | (count(clear & (run >= _LONE_RUN)) > 0)
     suspect = confirmed | agree(run > 0, values > 1) | (count(clear & (run > 0)) > 0)
     shifts(run >= 1 + confirmed[device], suspect, excess, t["since"], "slow")
-    normal_at = np.full(len(is_gpu), np.inf)
+    normal_at = np.full(len(accepted_at), np.inf)
     np.minimum.at(normal_at, device[run > 0], t["normal_at"][run > 0])
     fast = still(t["fast"] >= _LASTING)
     shifts(fast, agree(fast, values > 1), excess, t["since"], "fast")

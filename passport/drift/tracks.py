@@ -35,23 +35,28 @@ class Readings(NamedTuple):
     key: Any
     at: Any
     value: Any  # NaN for a wrong result
-    is_gpu: Any
+    assumed: Any  # noise, until the series has shown its own
     accepted_at: Any  # when its device was last accepted before it
 
 
 SETTLED = 30  # values
 _LEAST, _DEVIATIONS = 0.05, 4.5  # the margin
-_PRIOR, _PRIOR_WEIGHT = (0.06, 0.02), 1.5  # the noise assumed of a CPU and of a GPU, and as how many values
+_PRIOR_WEIGHT = 1.5  # the assumed noise counts as so many values
 _CLIP = 3.0
 _COMPILE_FROM = 20_000  # readings. Fewer are done before numba has loaded
 _STAYS_SLOW = 0.6  # of the margin, so that a verdict does not flap
 _FOLLOW_AFTER = 24  # fast values in a row, before they become the baseline
 
 
-def noise(count: Any, squares: Any, jitter: Any, is_gpu: Any) -> Any:
+def assumed_noise(threads: Any) -> Any:
+    """A GPU's cell has 0 threads. One that takes all cores feels every other process, and other machines'."""
+    return np.array([0.02, 0.06, 0.15], "f4")[np.minimum(threads, 2)]
+
+
+def noise(count: Any, squares: Any, jitter: Any, assumed: Any) -> Any:
     """Of one series, or of many."""
     count = np.minimum(count, SETTLED)
-    prior = (_PRIOR[0] + is_gpu * (_PRIOR[1] - _PRIOR[0])) ** 2 * _PRIOR_WEIGHT * (1 - count / SETTLED)
+    prior = assumed**2 * _PRIOR_WEIGHT * (1 - count / SETTLED)
     return np.sqrt(np.maximum((prior + squares) / (_PRIOR_WEIGHT + np.maximum(count - 1, 0)), jitter))
 
 
@@ -87,7 +92,7 @@ def _compiled() -> Any:
     return jit(exact=True)(_take_in)
 
 
-def _take_in(tracks: Any, places: Any, times: Any, values: Any, is_gpu: Any, accepted_at: Any) -> None:
+def _take_in(tracks: Any, places: Any, times: Any, values: Any, assumed: Any, accepted_at: Any) -> None:
     for i in range(len(places)):
         t, at, value = tracks[places[i]], times[i], values[i]
         if at <= t["last_at"]:
@@ -105,7 +110,7 @@ def _take_in(tracks: Any, places: Any, times: Any, values: Any, is_gpu: Any, acc
         if not t["count"]:
             t["level"] = t["last"] = value
 
-        deviation = noise(t["count"], t["squares"], t["jitter"], is_gpu[i])
+        deviation = noise(t["count"], t["squares"], t["jitter"], assumed[i])
         excess, limit = value - t["level"], margin(t["count"], deviation)
         if t["count"] and not t["slow"]:  # the first value of a run counts as noise: most runs are one spike
             change = min(abs(value - t["last"]), 2**0.5 * _CLIP * max(deviation, _LEAST / 10))

@@ -38,11 +38,7 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
     devices = [Standing(*row) for row in database.run(named_query("judged_devices")).fetchall()]
     classes = [name for (name,) in database.run("SELECT kernel_class FROM classes ORDER BY 1").fetchall()]
     cells = structured(database.run(named_query("judged_cells")), CELL)
-    is_gpu, accepted_at = (
-        np.array([d.device_kind == "gpu" for d in devices], bool),
-        np.array([d.accepted_at for d in devices]),
-    )
-    signals, compared = read_signals(tracks, cells, is_gpu, accepted_at)
+    signals, compared = read_signals(tracks, cells, np.array([device.accepted_at for device in devices]))
     earlier = "SELECT epoch(min(since)), median(ratio) FROM drift WHERE kind = 'fleet' GROUP BY found_at"
     verdicts = judge(devices, signals, database.run(earlier).fetchall())
 

@@ -49,9 +49,12 @@ def current_tracks(database: Database) -> Any:
     accepts = database.run(_ACCEPTS).fetchall()
     with database.with_tail(ordered) as view:
         for chunk in _chunks(view.connection.sql(view.prepare(named_query("readings"))).to_arrow_reader()):
-            key, at, value, is_gpu, device = (column.to_numpy() for column in chunk.columns)
+            key, at, value, threads, device = (column.to_numpy() for column in chunk.columns)
             tracks = tracking.advance(
-                tracks, tracking.Readings(key, at, value, is_gpu, _accepted_at(accepts, device, at))
+                tracks,
+                tracking.Readings(
+                    key, at, value, tracking.assumed_noise(threads), _accepted_at(accepts, device, at)
+                ),
             )
     return tracks
 

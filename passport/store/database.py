@@ -122,7 +122,7 @@ class Database:
     def prepare(self, query: str) -> str:
         """Define what one of our own queries reads."""
         if "series_key(" in query:
-            self.connection.execute(named_query("series_key"))
+            self.connection.execute(named_query("macros"))
         for source in _SOURCE.findall(_NOT_CODE.sub("", query)):
             self.need(source)
         return query

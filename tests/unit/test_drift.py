@@ -43,7 +43,7 @@ def test_changes_are_ordered_and_within_the_series(values, unit):
 def test_compiled_and_plain_tracking_agree(monkeypatch):
     values = np.log(NOISE * np.where(SWEEPS % 50 > 40, 1.5, 1)).astype("f4")
     readings = tracks.Readings(
-        (SWEEPS % 2).astype("u8"), SWEEPS + 1.0, values, SWEEPS < 0, 145.0 * (SWEEPS > 145)
+        (SWEEPS % 2).astype("u8"), SWEEPS + 1.0, values, np.full(200, 0.06), 145.0 * (SWEEPS > 145)
     )
     plain = tracks.advance(np.zeros(0, tracks.TRACK), readings)
     monkeypatch.setattr(tracks, "_COMPILE_FROM", 0)

@@ -1,7 +1,7 @@
 -- What passport.drift.tracks takes. A join would lose the order of the files, which is that of time.
 SELECT
     series_key(r) AS key, epoch(measured_at) AS "at", if(status = 'ok', ln(latency_s), 'nan')::FLOAT AS value,
-    device_kind = 'gpu' AS is_gpu, hash(device_id) AS device
+    threads, hash(device_id) AS device
 FROM tail_measurements AS r
 -- A probe that shared its device says nothing of the device itself.
-WHERE status = 'wrong' OR (status = 'ok' AND NOT shared)
+WHERE status = 'wrong' OR (status = 'ok' AND NOT shared AND tells_of_device(r))
