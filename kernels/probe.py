@@ -55,6 +55,7 @@ class Prober:
         self._results: dict[Cell, Measurement] = {}
         self._checked: list[_Checked] = []
         self._copies_s: dict[Problem, float] = {}
+        self._blas_spins = False
         self._health = Health()
 
     def steps(self) -> Generator[Progress, None, DeviceReport]:
@@ -157,7 +158,14 @@ class Prober:
             self._results[cell] = Measurement(cell, "wrong", reason, max_rel_error=error)
             return
 
+        is_blas = bool(cell.problem.volume) and item.kernel.spec.family == "library"
+
         def timer(repeats: int) -> float:
+            # BLAS's threads spin for a tenth of a second after their work. Another pool's would meanwhile
+            # wait for their cores, and take up to a hundred times as long.
+            if self._blas_spins and not is_blas:
+                timing.wait_until_quiet()
+            self._blas_spins = is_blas and (self._blas_spins or cell.threads > 1)
             session.use_threads(cell.threads)
             return session.time(run, repeats)
 

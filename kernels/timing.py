@@ -13,6 +13,7 @@ _SHORT_S = 5e-3  # a shorter run depends on what the caches hold
 _BURST = 3
 _TIGHT = 0.002  # standard error of the median, relative
 _TIGHT_SAMPLES = 7
+_QUIET_S = 0.01  # the system may count a running thread's time only this often
 
 
 @dataclass
@@ -91,6 +92,16 @@ def wall_time(run: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         run()
     return time.perf_counter() - start
+
+
+def wait_until_quiet(patience_s: float = 0.5) -> None:
+    """Until this process's other threads have stopped spinning."""
+    give_up = time.monotonic() + patience_s
+    while time.monotonic() < give_up:
+        used_s = time.process_time()
+        time.sleep(_QUIET_S)
+        if time.process_time() - used_s < _QUIET_S / 4:
+            return
 
 
 def _turn(cell: Series, clock: Callable[[], float]) -> None:

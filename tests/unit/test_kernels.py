@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import pytest
 
@@ -93,3 +94,24 @@ def test_a_cold_first_run_of_a_short_kernel_is_no_sample():
     series = timing.Series("", lambda repeats: repeats * next(times))
     series.take_turn()
     assert series.samples == pytest.approx([1e-5] * 3)
+
+
+@pytest.mark.skipif(CPU.cores < 2, reason="needs two cores")
+def test_no_kernel_is_timed_while_the_threads_of_blas_spin(monkeypatch):
+    from passport.kernels.cpu.backend import HostSession
+
+    shares = []
+
+    def spy(self, run, repeats):
+        if self._threads == 1 and "axpb" in repr(run):
+            used_s = time.process_time()
+            time.sleep(0.02)
+            shares.append((time.process_time() - used_s) / 0.02)
+        return timing.wall_time(run, repeats)
+
+    monkeypatch.setattr(HostSession, "time", spy)
+    both = panel(
+        {"class": "dense_linear", "sizes": [512]}, {"class": "elementwise", "sizes": [64]}, siblings=False
+    )
+    Prober(CPU, both, 100).run()
+    assert shares and sum(share > 0.7 for share in shares) <= 1
