@@ -9,8 +9,13 @@ comma := ,
 sweep: .venv/installed-run$(EXTRAS)
 	$(BIN)/passport sweep --panel quick
 
+# Tests of faults mostly wait, so the unit tests run beside them. Those that compare speeds run alone.
 test: dev
-	$(BIN)/python -m pytest
+	$(MAKE) --no-print-directory -j2 test-unit test-cluster
+	$(BIN)/python -m pytest -q tests/two_nodes tests/gpu tests/test_packaging.py
+
+test-%:
+	$(BIN)/python -m pytest -q tests/$*
 
 lint: dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks import harness
@@ -40,8 +40,9 @@ def quota(node):
             (group / "cgroup.procs").write_text(str(process.pid))
         yield
     finally:
-        for pid in (group / "cgroup.procs").read_text().split():
-            (group.parent / "cgroup.procs").write_text(pid)
+        while pids := (group / "cgroup.procs").read_text().split():  # the node may be starting more
+            with suppress(ProcessLookupError):
+                (group.parent / "cgroup.procs").write_text(pids[0])
         group.rmdir()
 
 

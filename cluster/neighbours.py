@@ -69,7 +69,7 @@ class Neighbours:
                 wanted[pool.profile.device_id] = give = self._wanted(
                     pool, foreign, state.available[node], totals[node]
                 )
-                self._take_turns(pool, give, state.available[node], now)
+                self._take_turns(pool, give, bool(foreign), state.available[node], now)
         for slot in waiting:
             # It may wait for a nested task that waits for its core.
             if wanted.get(slot.id[0]) and slot.process and slot.process.flights:
@@ -103,7 +103,7 @@ class Neighbours:
                 give = max(give, math.ceil(short), min(math.ceil(count * resources[name]), half))
         return give
 
-    def _take_turns(self, pool: Pool, give: int, free: dict[str, float], now: float) -> None:
+    def _take_turns(self, pool: Pool, give: int, awaited: bool, free: dict[str, float], now: float) -> None:
         profile, turn = pool.profile, self._turns.setdefault(pool.profile.device_id, _Turn())
         held, name = self._granted(pool), profile.device_kind.upper()
         if turn.cap is None:
@@ -115,9 +115,9 @@ class Neighbours:
             turn.cap = None  # they found room elsewhere
         elif held <= turn.cap:
             turn.freed_at = turn.freed_at or now
-            if now - turn.freed_at >= _OFFER_S:
+            if now - turn.freed_at >= _OFFER_S or not awaited:
                 # If it still lies there, whoever waits cannot use it: offer less often.
-                turn.backoff = 2 * turn.backoff if free.get(name, 0) >= 1 else 1
+                turn.backoff = 2 * turn.backoff if awaited and free.get(name, 0) >= 1 else 1
                 turn.cap = None
                 turn.next_at = now + min(_TURN_S[profile.device_kind] * turn.backoff, _LONGEST_TURN_S)
         lanes = len(pool.lanes) if turn.cap is None else turn.cap

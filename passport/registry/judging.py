@@ -42,10 +42,10 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
     earlier = "SELECT epoch(min(since)), median(ratio) FROM drift WHERE kind = 'fleet' GROUP BY found_at"
     verdicts = judge(devices, signals, database.run(earlier).fetchall())
 
-    active = {
-        (r["device_id"], r["kind"], r["kernel_class"]): r
-        for r in records_of(database.run("FROM drift WHERE active"))
-    }
+    active, doubles = dict[tuple[Any, ...], Row](), []
+    for each in records_of(database.run("FROM drift WHERE active")):
+        if active.setdefault((each["device_id"], each["kind"], each["kernel_class"]), each) is not each:
+            doubles.append(each)  # two registries found it at once
     result, new, standing = Judgement(), [], dict[str, list[Row]]()
     for device, verdict in zip(devices, verdicts, strict=True):
         for finding in verdict.findings:
@@ -71,7 +71,9 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
             standing.setdefault(device.device_id, []).append(row)
     _date(database, new)
     _explain(database, [row for row, _ in new])
-    result.findings += [row for row, _ in new] + [row | {"active": False} for row in active.values()]
+    result.findings += [row for row, _ in new] + [
+        row | {"active": False} for row in (*active.values(), *doubles)
+    ]
 
     reasons = dict(database.run("SELECT device_id, reason FROM devices WHERE reason IS NOT NULL").fetchall())
     for index, (device, verdict) in enumerate(zip(devices, verdicts, strict=True)):
@@ -79,7 +81,7 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
         blamed = (
             tuple(classes[i] for i in sorted({*signal.slow, *signal.behind, *signal.wrong})) if signal else ()
         )
-        usual = device.stored_state is None and verdict.state in ("healthy", "unmeasured")
+        usual = device.stored_state is None and verdict.state == "healthy"
         if verdict.action != "judge" or (verdict.state != device.stored_state and not usual):
             reason = _reason(verdict, signal, blamed, standing.get(device.device_id, []))
             who = {"device_id": device.device_id, "node": device.node}

@@ -12,7 +12,7 @@ from passport.store import Store
 from passport.store.database import Database, named_query
 from passport.store.store import records_of
 
-_POINTS, _LEAST_SWEEPS, _MOST_SWEEPS = 100_000, 10, 365  # of history: in all, and for each device
+_POINTS, _LEAST_SWEEPS, _MOST_SWEEPS = 150_000, 10, 365  # of history: in all, and for each device
 _MOST_BATCHES, _MOST_FINDINGS, _MOST_DETAILED = 600, 2000, 200
 _HIDDEN = (
     "sweep_id",
@@ -74,7 +74,9 @@ def _gather(database: Database) -> dict[str, Any]:
 def _history(
     database: Database, devices: list[dict[str, Any]], detailed: list[str]
 ) -> dict[str, dict[str, Any]]:
-    sweeps = min(max(_POINTS // max(len(devices), 1), _LEAST_SWEEPS), _MOST_SWEEPS)
+    sweeps = min(
+        max(_POINTS // (1 + len(devices) + len(CLASSES) * len(detailed)), _LEAST_SWEEPS), _MOST_SWEEPS
+    )
     room, recent = sweeps * len({device["node"] for device in devices}), list[str]()
     published = set(database.listing.files["sweeps"])
     for batch, passports in reversed(database.run(named_query("batches")).fetchall()):

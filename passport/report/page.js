@@ -60,6 +60,7 @@ function table(id, columns, rows, deviceOf, ifEmpty) {
       const line = add(body, "tr");
       for (const [title, value, write = v => v ?? ""] of columns) {
         const cell = add(line, "td", write(value(row)));
+        cell.title = value(row) ?? "";
         if (title === "state") cell.className = value(row);
       }
       if (!deviceOf) continue;
@@ -78,14 +79,19 @@ const FINDING = [
   ["latency ×", f => f.ratio, figure], ["cause", f => f.cause],
 ];
 
+// One line for a device's findings of one kind, with the worst ratio, which comes first.
+const merged = findings => [...Map.groupBy(findings, f => `${f.device_id} ${f.kind} ${f.cause} ${f.resolved_at}`).values()].map(own => (
+  {...own[0], kernel_class: own.length > 3 ? `${own[0].kernel_class} and ${own.length - 1} more` : own.map(f => f.kernel_class).join(", ")}
+));
+
 function drawTables() {
   const ids = new Set(shown.map(d => d.id));
-  const open = data.findings.filter(f => f.active && f.kind !== "speedup" && ids.has(f.device_id));
+  const open = merged(data.findings.filter(f => f.active && f.kind !== "speedup" && ids.has(f.device_id)));
   table("attention", [["node", f => f.node], ["device", f => f.device_id], STATE, ...FINDING], open, f => byId.get(f.device_id),
     devices.length ? "Nothing." : "The store is empty. `passport sweep` fills it.");
   if (data.more_findings) add($("attention"), "p", `${data.more_findings} more findings are left out: see \`passport drift --all\`.`);
   table("devices", [
-    ["node", d => d.node], ["device", d => d.id, id => short(id, 26)], ["model", d => d.model], STATE, ["measured (UTC)", d => d.seen, when],
+    ["node", d => d.node], ["device", d => d.id, id => short(id, 14)], ["model", d => d.model, model => short(model, 22)], STATE, ["measured (UTC)", d => d.seen, when],
     ...data.classes.map((name, c) => [name, d => d.scores[c]?.[1], figure]),
   ], shown, d => d, "No device fits the filter.");
 }
@@ -126,7 +132,7 @@ function drawCurves() {
   $("overtakes").textContent = new Set(lines.map(line => line.kind)).size < 2 ? "Each model's median device, in float32." :
     `The best GPU overtakes the best CPU ${from(overtakes.latency_s)}; with copies from and to the host, ${from(overtakes.round_trip_s)}.`;
   plot("curves", traces, {
-    showlegend: true, xaxis: {type: "log", title: {text: "size"}}, yaxis: {type: "log", title: {text: "seconds"}, exponentformat: "SI", dtick: 1},
+    showlegend: true, xaxis: {type: "log", title: {text: "size"}, dtick: 1, exponentformat: "SI"}, yaxis: {type: "log", title: {text: "seconds"}, exponentformat: "SI", dtick: 1},
     shapes: marks.map(([x]) => ({type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: {dash: "dash", width: 1}})),
     annotations: marks.map(([x, text], i) => ({x: Math.log10(x), yref: "paper", y: 1 - 0.08 * i, text, showarrow: false, xanchor: "left"})),
   });
@@ -157,7 +163,7 @@ function select(device, scroll) {
     shapes: marks.map(([, f]) => ({type: "line", x0: stamp(f.since), x1: stamp(f.since), yref: "paper", y0: 0, y1: 1, line: {dash: "dash", width: 1}})),
     annotations: marks.map(([, f], i) => ({x: stamp(f.since), yref: "paper", y: 0.02 + 0.08 * i, text: plain(short(`${f.kind}: ${f.cause}`, 44)), showarrow: false, xanchor: "right"})),
   });
-  table("changes", [...FINDING, ["ended (UTC)", f => f.resolved_at, when]], findings, null, "No change was found.");
+  table("changes", [...FINDING, ["ended (UTC)", f => f.resolved_at, when]], merged(findings), null, "No change was found.");
 
   const own = devices.filter(d => d.node === device.node), element = document.createElement("table");
   const rows = [

@@ -10,7 +10,6 @@ import pytest
 import ray
 
 import passport
-from passport.model.panel import load_panel
 from passport.registry import Registry
 from tests.clusters import ROOT, eventually
 from tests.panels import TINY
@@ -60,9 +59,8 @@ def test_stale_probes_only_what_no_longer_stands(swept):
     assert probed(TINY, max_age_s=0.001) == ["new", "old"]
 
 
-def test_a_panel_brings_its_own_kernels_and_class(swept, cli):
-    panel = load_panel(ROOT / "examples/own_kernels.toml").model_copy(update={"budget_s": 0.01})
-    assert passport.sweep(panel, nodes="new").ok
+def test_a_panel_brings_its_own_kernels_and_class(unlike, swept, cli):
+    cli("sweep", "--panel", ROOT / "examples/own_kernels.toml", "--node", "new", "--address", unlike.address)
     assert set(column(swept, "SELECT kernel FROM latest WHERE backend = 'user'")) == {
         "numpy",
         "dot_with_ones",

@@ -97,8 +97,7 @@ class TestOneFleet:
             time.sleep(seconds)
             return node_name()
 
-        eventually(lambda: ray.available_resources().get("CPU") == 2)
-        fleet.warm()
+        eventually(lambda: len(set(fleet.map(lambda _: nap(0.02), range(10)))) == 2)  # it holds both cores
         list(fleet.map(nap, [0] * 500))
         assert min(Counter(fleet.map(nap, [0.1] * 12)).values()) in range(3, 7)
 

@@ -5,7 +5,7 @@ import pytest
 
 from passport.kernels import catalogue, host, timing
 from passport.kernels.probe import Prober
-from passport.model.classes import CLASSES
+from passport.model.classes import BUILT_IN_CLASSES, CLASSES
 from passport.model.panel import BUILT_IN, load_panel
 from passport.model.records import Device
 from tests.panels import TINY, every_kernel, panel
@@ -66,7 +66,8 @@ def test_a_backend_that_lacks_a_class_gives_a_reason_and_no_number(fault):
 def test_built_in_panels_hold_the_references(name, device):
     plan = catalogue.plan(load_panel(name), device)
     problems = {item.cell.problem[:4] for item in (*plan.todo, *plan.gaps)}
-    assert problems >= {(c.name, c.ops[0], "float32", c.reference_size) for c in CLASSES.values()}
+    built_in = map(CLASSES.get, BUILT_IN_CLASSES)
+    assert problems >= {(c.name, c.ops[0], "float32", c.reference_size) for c in built_in}
     assert device.cores or ("dense_linear", "gemm", "float16", 2048) in problems
 
 

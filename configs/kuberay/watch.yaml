@@ -1,0 +1,26 @@
+# Hourly sweeps of the cluster in cluster.yaml. A job ends with its head, so this is a Deployment.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: passport-watch
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: passport-watch}
+  template:
+    metadata:
+      labels: {app: passport-watch}
+    spec:
+      containers:
+        - name: watch
+          image: ray-passport:latest
+          # With no --store, it uses the head's.
+          command: [passport, watch, --every, 1h, --address, "ray://passport-head-svc:10001"]
+        - name: serve
+          image: ray-passport:latest
+          command: [passport, serve, --listen, "0.0.0.0:9464"]
+          envFrom:
+            - configMapRef: {name: passport}
+            - secretRef: {name: passport-s3}
+          ports:
+            - {name: metrics, containerPort: 9464}
