@@ -143,6 +143,20 @@ def _prune(x: Any, sums: Any, edges: Any, levels: Any, count: int, noise: float,
 
 
 @jit(exact=True)
+def _exact(x: Any, cut: int, old: float, new: float) -> int:
+    """A spike beside a step shifts it in the despiked copy. Here each other value votes for a level."""
+    best, least = cut, np.inf
+    for candidate in (cut, cut - 1, cut + 1):
+        misfits = 0.0
+        for j in range(cut - 1, cut + 1):
+            is_spike = abs(x[j] - new) > 1.5 * abs(new - old) and abs(x[j] - old) > 1.5 * abs(new - old)
+            misfits += not is_spike and (abs(x[j] - new) < abs(x[j] - old)) != (j >= candidate)
+        if misfits < least:
+            best, least = candidate, misfits
+    return best
+
+
+@jit(exact=True)
 def _find(values: Any) -> tuple[int, Any]:
     """The place of a bad value or -1, and rows of index, step and whether it is a ramp."""
     x, places, n = np.empty(len(values)), np.empty(len(values), np.int64), 0
@@ -181,6 +195,10 @@ def _find(values: Any) -> tuple[int, Any]:
             found[changes - 1, 1] += step
             found[changes - 1, 2] = 1
         else:
-            found[changes, 0], found[changes, 1], found[changes, 2] = places[edges[i]], step, 0
+            found[changes, 0], found[changes, 1], found[changes, 2] = (
+                places[_exact(x, edges[i], levels[i - 1], levels[i])],
+                step,
+                0,
+            )
             changes += 1
     return -1, found[:changes]

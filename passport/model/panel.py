@@ -112,7 +112,7 @@ def load_panel(source: str | os.PathLike[str] | Panel) -> Panel:
     """A built-in panel by name, or a TOML file."""
     if isinstance(source, Panel):
         return source
-    path = BUILT_IN.get(str(source)) or Path(source).expanduser()
+    path = BUILT_IN.get(str(source).strip().lower()) or Path(source).expanduser()
     if not path.is_file():
         raise UsageError(f"{unknown('panel', str(source), BUILT_IN)}, or the path of a TOML file")
     data = read_toml(path)
