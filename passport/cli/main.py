@@ -1,5 +1,7 @@
 """The `passport` command. Each command imports what it needs when it runs, to keep start-up short."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable, Sequence
 
@@ -27,6 +29,7 @@ for command in COMMANDS:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # Python's last collection takes a sixth of a query's time, for nothing
     try:
         app(arguments, prog_name="passport")
     except PassportError as error:

@@ -124,13 +124,15 @@ def import_(store: Store, source: str, data: bytes, as_json: bool) -> tuple[int,
     if new:
         # Another cluster's sweep cannot vouch for the absence of this one's devices.
         theirs = {report.device.device_id for _, rows in found.values() for *_, report in rows}
-        same_fleet = theirs.issuperset(id_ for (id_,) in store.rows("SELECT device_id FROM devices")[1])
+        ours = {id_ for (id_,) in store.rows("SELECT device_id FROM devices")[1]}
+        same_fleet = theirs >= ours
         records = [sweeps[id_] for id_, _ in groupby(id_ for id_, _ in new)]
         records = records if same_fleet else [s.model_copy(update={"whole_cluster": False}) for s in records]
         batch = f"import-{hashlib.sha256(repr(new).encode()).hexdigest()[:16]}"  # two at once write the same
         writer.create(store.folder)
         writer.publish(store.folder, batch, [tables[key] for key in new], writer.sweeps_table(records, batch))
-        summary.clear(store.folder)  # history may now begin earlier
+        if theirs & ours:
+            summary.clear(store.folder)  # their history may now begin earlier
         Registry(store).judge()
     return len(new), len(tables) - len(new)
 
