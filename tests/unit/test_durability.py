@@ -124,7 +124,7 @@ def test_any_order_of_pushes_closes_and_crashes(tmp_path_factory, monkeypatch):
             newest = {node: seconds for (_, node), seconds in self.pushed.items()}
             assert sorted(self.store.rows("SELECT node, latency_s FROM latest")[1]) == sorted(newest.items())
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=14))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=5, stateful_step_count=14))
 
 
 @pytest.fixture

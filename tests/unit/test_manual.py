@@ -42,7 +42,9 @@ def test_the_recipes_run(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     assert [
-        to for to in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / to).exists()
+        to
+        for to in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+        if not (page.parent / to).exists()
     ] == []
 
 
