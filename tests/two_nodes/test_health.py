@@ -90,7 +90,7 @@ def test_a_sweep_outlives_its_registry(swept):
 def test_a_check_inside_a_task_goes_to_the_heads_store(swept):
     check = ray.remote(label_selector={"name": "new"})(lambda: passport.check(store=swept.path))
     ((device,), _) = ray.get(check.remote())
-    assert (device.status, device.compared) == ("ok", True)
+    assert device.status == "ok" and "check" in column(swept, "SELECT panel FROM sweeps")
     assert swept.rows("SELECT cores, ray_node_id IS NULL FROM devices WHERE node = 'new'")[1] == [(1, False)]
 
 

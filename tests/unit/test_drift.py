@@ -142,7 +142,7 @@ def test_slow_decay_does_not_drag_the_baseline(store):
 
 
 def test_accept_takes_a_new_level_as_normal(store):
-    sweeps(store, 2, a=gpu("g"))
+    assert not unjudged(store, [gpu("g")])["g"].compared and unjudged(store, [gpu("g")])["g"].compared
     sweeps(store, 2, a=gpu("g", 2))
     assert Registry(store).act("accept", "a") == [("g", "degraded", "healthy")]
     sweeps(store, 2, a=gpu("g", 2))
