@@ -12,10 +12,13 @@ sweep: .venv/installed-run$(EXTRAS)
 # Tests of faults mostly wait, so the unit tests run beside them. Those that compare speeds run alone.
 test: dev
 	$(MAKE) --no-print-directory -j2 test-unit test-cluster
-	$(BIN)/python -m pytest -q tests/two_nodes tests/gpu
+	$(BIN)/python -m pytest -q -m 'not slow' tests/two_nodes tests/gpu
 
 test-%:
-	$(BIN)/python -m pytest -q tests/$*
+	$(BIN)/python -m pytest -q -m 'not slow' tests/$*
+
+test-slow: dev
+	$(BIN)/python -m pytest -q -m slow
 
 lint: dev
 	$(BIN)/ruff check .

@@ -91,6 +91,7 @@ def test_workers_need_only_the_dependencies(cluster, store, tmp_path):
     assert trouble.node == "lacking" and "'numba' is not installed" in trouble.reason
 
 
+@pytest.mark.slow
 def test_a_node_that_is_shut_down_is_retired_without_an_alarm(cluster, store):
     spot = cluster.add("spot")
     passport.sweep(TINY, nodes="spot", store=store)

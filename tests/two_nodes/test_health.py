@@ -47,6 +47,7 @@ def test_a_device_on_which_tasks_turn_slow_becomes_suspect(swept, tmp_path):
         assert eventually(lambda: list(fleet.map(nap, range(100))) and column(swept, query), 60) == ["new"]
 
 
+@pytest.mark.slow
 def test_stale_probes_only_what_no_longer_stands(swept):
     def probed(panel, **options):
         result = passport.sweep(panel, stale=True, **options)
@@ -101,11 +102,13 @@ def test_doctor(unlike, swept, cli):
     assert "RAY_AUTH_TOKEN" in cli("doctor", "--address", unlike.address, env=wrong, code=3).stdout
 
 
+@pytest.mark.slow
 def test_reading_through_the_cluster(unlike, swept, cli):
     assert len(cli.json("show", "--address", unlike.address)) == 2
     cli("report", "--address", unlike.address)
 
 
+@pytest.mark.slow
 def test_ray_serve_keeps_off_a_quarantined_node(swept):
     serve = pytest.importorskip("ray.serve")
     Registry(swept).act("quarantine", "old", "by test")

@@ -35,5 +35,6 @@ def test_commands(swept, tmp_path, monkeypatch):
             assert end.value.code in (0, 3 * (words[0] == "drift")), words
 
 
+@pytest.mark.slow
 def test_the_pipeline_example(unlike, swept):
     assert "The same answer" in python(unlike, ROOT / "examples/pipeline.py", "1")

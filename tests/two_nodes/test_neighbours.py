@@ -41,6 +41,7 @@ class TestUnderAFlood:
         with passport.Fleet() as second:
             assert second.submit(abs, -1).result(40) == 1
 
+    @pytest.mark.slow
     def test_a_sweep_measures(self, swept):
         assert passport.sweep(TINY.model_copy(update={"reserve_s": 30})).troubles == ()
 

@@ -44,6 +44,7 @@ def test_a_busy_node_is_reported_and_keeps_its_rank(unlike, swept):
     assert column(swept, "SELECT node FROM fastest") == before
 
 
+@pytest.mark.slow
 def test_one_node_by_name_from_the_command_line(unlike, store, cli):
     options = ["--address", unlike.address, "--store", store.path, "--panel", "quick", "--class", "FFT"]
     assert [row["node"] for row in cli.json("sweep", "--node", "new", *options)] == ["new"]

@@ -139,6 +139,7 @@ def test_ray_options_spread_by_speed(swept):
         passport.ray_options("fft", device="gpu")
 
 
+@pytest.mark.slow
 def test_over_a_ray_client(unlike, swept):
     script = f"""
 import numpy as np, passport, ray
