@@ -119,10 +119,8 @@ class Registry:
             devices = [row for row in devices if row["state"] == "healthy"]
         self._record(action, devices, reason)
         after = self.judge()
-        states = {id_: outcome.state for id_, outcome in after.items()}
-        return [
-            (id_, before[id_], states.get(id_, before[id_])) for id_ in (row["device_id"] for row in devices)
-        ]
+        ids = [row["device_id"] for row in devices]
+        return [(id_, before[id_], after[id_].state if id_ in after else before[id_]) for id_ in ids]
 
     def retire_nodes(self, ray_node_ids: Collection[str], reason: str) -> None:
         """Those that left on purpose."""
@@ -148,10 +146,7 @@ class Registry:
 
     def _record(self, action: str, devices: list[dict[str, Any]], reason: str | None) -> None:
         def verdict(row: dict[str, Any]) -> dict[str, Any]:
-            stays = row["state"] == "quarantined" and action not in (
-                "release",
-                "retire",
-            )  # only a release lifts that
+            stays = row["state"] == "quarantined" and action not in ("release", "retire")
             state = "quarantined" if stays else ACTIONS[action]
             return row | {"action": action, "state": state, "reason": reason}
 
