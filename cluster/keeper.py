@@ -21,6 +21,7 @@ from passport.cluster.remote import Remote, release, reserve
 from passport.model.nodes import Node
 from passport.placement import messages as m
 from passport.placement.messages import LaneId, LaneState
+from passport.placement.planner import RUNS_HELD
 
 OPEN_S = {"cpu": 1.0, "gpu": 2.0}  # with a new process
 RESERVE_S = 0.004
@@ -165,7 +166,10 @@ class Keeper:
             node = slot.node
             ids = {token: node.devices[index].device_id for token, index in node.gpu_tokens.items()}
             settings = ids, self._share_gpus, self.excused[node.ray_node_id], copy_threads(node)
-            self._start(slot, Remote(GpuLane, *settings, where=reservation, num_gpus=1, max_concurrency=2))
+            self._start(
+                slot,
+                Remote(GpuLane, *settings, where=reservation, num_gpus=1, max_concurrency=RUNS_HELD["gpu"]),
+            )
         self._announce(slot)
 
     def _start(self, slot: Slot, remote: Remote) -> None:

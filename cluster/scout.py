@@ -52,7 +52,6 @@ class Scout:
         return found
 
     def stand_ins(self, refs: list[Any]) -> list[wire.Packed]:
-        """Small values whole, and the shapes of large ones."""
         return [_stand_in(ref) for ref in refs]
 
     def hand_over(self, refs: list[Any]) -> tuple[bool, Any]:
@@ -62,8 +61,6 @@ class Scout:
 
 def _stand_in(ref: Any) -> wire.Packed:
     try:
-        value = ray.get(ref)
-        small = None if getattr(value, "nbytes", 0) >= wire.INLINE_BYTES else wire.pack(value)[0]
-        return small or wire.Packed(pickle.dumps(wire.stand_in(value)))
+        return wire.likeness(ray.get(ref))
     except Exception:  # the lane will meet the same error, and report it as the task's
         return wire.Packed(pickle.dumps(None))

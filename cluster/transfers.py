@@ -27,7 +27,7 @@ class Transfers:
         self._helpers = ThreadPoolExecutor(threads, "passport-copy")
         self._stages = threading.local()
         node = live_nodes()[ray.get_runtime_context().get_node_id()]
-        self._locks = PageLocks(cupy.cuda.runtime, node["Resources"]["object_store_memory"])
+        self._locks = PageLocks(cupy.cuda.runtime, node["Resources"]["object_store_memory"], self._helpers)
 
     def upload(self, array: Any) -> Any:
         """Returns once the data is there. Kernels on the default stream run on meanwhile."""

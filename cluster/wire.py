@@ -87,6 +87,12 @@ def stand_in(value: Any, depth: int = 2) -> Any:
     return range(len(value)) if isinstance(value, Sized) else None
 
 
+def likeness(value: Any) -> Packed:
+    """A small value whole, and the shape of a large one."""
+    small = None if getattr(value, "nbytes", 0) >= INLINE_BYTES else pack(value)[0]
+    return small or Packed(pickle.dumps(stand_in(value)))
+
+
 class RemoteTracebackError(Exception):
     """The cause of a task's exception: it shows where that was raised."""
 

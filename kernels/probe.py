@@ -8,16 +8,15 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from passport.kernels import catalogue, gpus, timing
 from passport.kernels.backend import Call, Run, Session
-from passport.kernels.buffers import DeviceBuffers, HostBuffers, data_bytes
+from passport.kernels.buffers import DeviceBuffers, HostBuffers, data_bytes, output_bytes
 from passport.kernels.catalogue import Planned, describe_failure
 from passport.kernels.company import Company
 from passport.kernels.host import cpu_health, free_memory_bytes
 from passport.kernels.verify import Reference
-from passport.model.classes import CLASSES, Problem
+from passport.model.classes import CLASSES
 from passport.model.panel import Panel
 from passport.model.records import Bandwidths, Cell, Device, DeviceReport, Health, Measurement, Status
 
@@ -53,8 +52,8 @@ class Prober:
         self._cores = device.cores or host_cores
         self._buffers: dict[str, DeviceBuffers] = {}  # by backend
         self._results: dict[Cell, Measurement] = {}
-        self._checked: list[_Checked] = []
-        self._copies_s: dict[Problem, float] = {}
+        self._checked: dict[Cell, _Checked] = {}
+        self._copies_s: dict[tuple[int, ...], float] = {}  # by the arrays' bytes
         self._blas_spins = False
         self._health = Health()
 
@@ -71,7 +70,7 @@ class Prober:
                 problems = (item.cell.problem for item in todo)
                 self._host = HostBuffers(problems, min(_COPY_BYTES, room // 4096 * 4096), helpers)
                 yield from self._check_all(todo, helpers)
-            yield from self._time_all()
+            yield from self._time_all([self._checked[i.cell] for i in todo if i.cell in self._checked])
             yield 1, "timing copies"
             bandwidths = self._bandwidths(first)
         late = partial(Measurement, status="timeout", reason="the sweep's deadline came first")
@@ -123,7 +122,9 @@ class Prober:
 
     def _check_all(self, todo: list[Planned], helpers: ThreadPoolExecutor) -> Iterator[Progress]:
         done = 0
-        for problem, group in groupby(todo, lambda item: item.cell.problem):
+        # Large outputs last: their pages then add to no other problem's temporaries.
+        ordered = sorted(todo, key=lambda item: output_bytes(item.cell.problem) >= _COPY_BYTES)
+        for problem, group in groupby(ordered, lambda item: item.cell.problem):
             reference = None
             for item in group:
                 if time.monotonic() > self._stop_at:
@@ -131,16 +132,12 @@ class Prober:
                 yield 0.5 * done / len(todo), label(item.cell)
                 done += 1
                 try:
-                    reference = reference or self._reference(problem, helpers)
+                    reference = reference or Reference(
+                        problem, self._host.inputs(problem), helpers, self._cores
+                    )
                     self._check(item, reference)
                 except Exception as error:
                     self._results[item.cell] = Measurement(item.cell, "failed", describe_failure(error))
-
-    def _reference(self, problem: Problem, helpers: ThreadPoolExecutor) -> Reference:
-        if not problem.volume:
-            return Reference(problem, self._host.inputs(problem), helpers)
-        with threadpool_limits(self._cores, "blas"):
-            return Reference(problem, self._host.inputs(problem), helpers)
 
     def _check(self, item: Planned, reference: Reference) -> None:
         """The first run of a cell: it compiles, warms up and is judged, and its time is not kept."""
@@ -174,10 +171,11 @@ class Prober:
                 session.put(array, twin)
             session.get(call.out, host_out)
 
-        if not session.shares_host_memory and cell.problem not in self._copies_s:
-            self._copies_s[cell.problem] = sorted(timing.wall_time(copy_both_ways, 1) for _ in range(3))[1]
-        copies_s = 0.0 if session.shares_host_memory else self._copies_s[cell.problem]
-        self._checked.append(_Checked(cell, error, timing.Series(label(cell), timer), copies_s))
+        sizes = tuple(array.nbytes for array in (*self._host.inputs(cell.problem), host_out))
+        if not session.shares_host_memory and sizes not in self._copies_s:
+            self._copies_s[sizes] = sorted(timing.wall_time(copy_both_ways, 1) for _ in range(3))[1]
+        copies_s = 0.0 if session.shares_host_memory else self._copies_s[sizes]
+        self._checked[cell] = _Checked(cell, error, timing.Series(label(cell), timer), copies_s)
 
     def _fetch(self, session: Session, call: Call, run: Run) -> np.ndarray:
         own = run()
@@ -185,16 +183,16 @@ class Prober:
             return session.get(call.out, self._host.output(call.problem))
         return np.asarray(session.get(own))
 
-    def _time_all(self) -> Iterator[Progress]:
+    def _time_all(self, checked: list[_Checked]) -> Iterator[Progress]:
         company = Company(self._device)
-        for done, series in timing.sample([entry.series for entry in self._checked], self._panel.budget_s):
+        for done, series in timing.sample([entry.series for entry in checked], self._panel.budget_s):
             if time.monotonic() > self._stop_at:
                 break
             company.glance()
             yield 0.5 + done / 2, series.label
         load = company.outside_load()
         self._health = cpu_health() if self._device.cores else gpus.health(self._device.device_id)
-        for entry in self._checked:
+        for entry in checked:
             if entry.series.error:
                 reason = describe_failure(entry.series.error)
                 self._results[entry.cell] = Measurement(entry.cell, "failed", reason)

@@ -38,6 +38,7 @@ class Workload:
     magnitude: Callable[[Problem], float] = lambda problem: 0.0
     is_complex: bool = False
     additive: bool = False  # the pieces are terms of a sum, not stretches of an array
+    remembered: bool = False  # the answer is short and slow to find, so the node keeps it
 
 
 def epsilon(problem: Problem) -> float:
@@ -68,7 +69,8 @@ def _axpb(problem: Problem, x: Array) -> Iterator[Piece]:
 
 def _stencil(problem: Problem, x: Array) -> Iterator[Piece]:
     def values(start: int, stop: int) -> Array:
-        padded = np.zeros(stop - start + 2)
+        padded = np.empty(stop - start + 2)
+        padded[[0, -1]] = 0
         inside = x[max(start - 1, 0) : stop + 1]
         padded[start == 0 :][: inside.size] = inside
         return np.diff(padded, 2)
@@ -167,11 +169,18 @@ WORKLOADS: dict[str, Workload] = {
     "sum": Workload(
         _one_vector, lambda p: (1,), lambda p, x: x.sum(dtype=np.float64), _running_bound, _running_magnitude
     ),
-    "potential": Workload(lambda p: [(p.size, 3)], lambda p: (1,), _potential, _running_bound, additive=True),
+    "potential": Workload(
+        lambda p: [(p.size, 3)], lambda p: (1,), _potential, _running_bound, additive=True, remembered=True
+    ),
     "fft": Workload(
         _one_vector, _vector, _fft, lambda p: 8 * epsilon(p) * (1 + math.log2(p.size)), is_complex=True
     ),
     "monte_carlo": Workload(
-        lambda p: [], lambda p: (-(-p.size // WALK_GROUP),), _walks, lambda p: 64 * epsilon(p), lambda p: 1
+        lambda p: [],
+        lambda p: (-(-p.size // WALK_GROUP),),
+        _walks,
+        lambda p: 64 * epsilon(p),
+        lambda p: 1,
+        remembered=True,
     ),
 }

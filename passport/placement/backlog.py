@@ -37,6 +37,7 @@ class Sort:
     least_s: float = 0.0
     best: int = 0  # the device with that cost
     value: float = 0.0  # its least priced load
+    on_trial_since: float = -math.inf  # when a GPU that had not timed it last took one
 
 
 def _coarse(work: Work) -> Work:

@@ -18,7 +18,7 @@ class Lane:
     pool: "Pool"
     open_s: float
     state: LaneState = CLOSED
-    runs: list[Run] = field(default_factory=list)  # the one running, and at most one behind it
+    runs: list[Run] = field(default_factory=list)  # the one running, and those behind it
     until: float = 0.0  # when it should be free; of an idle lane, since when it is
     host: "Lane | None" = None  # the lane whose wide task uses this core
     guests: list["Lane"] = field(default_factory=list)

@@ -23,6 +23,8 @@ from passport.placement.policy import Candidate, Earliest, Policy
 
 CALL_S = 300e-6  # to a lane and back
 BATCH_S, MOST_BATCHED = 8e-3, 512
+GPU_BATCH_S = 20e-3  # in a long queue. Taking a call holds up the lane's launches, as both need the GIL
+RUNS_HELD = {"cpu": 2, "gpu": 3}  # by a lane: one computes, one is on its way, and on a GPU one is copied
 _TIE = 1.03
 _TRIES = 6  # sorts that a free lane considers
 _PREFETCH_S = 0.1  # behind a longer run, a second one would save too little to be worth binding early
@@ -53,7 +55,7 @@ class Planner:
         self._refusal = ""  # of the policy, about the task it saw last
         self._devices_changed = False
         self._running = 0  # runs in flight
-        self._singles: dict[Lane, None] = {}  # lanes with one short run, and room for another
+        self._roomy: dict[Lane, None] = {}  # lanes with short runs, and room for another
         self._steps = self._refreshed_step = 0
         self._finished_since_submit = 0
         self._streaming = False  # tasks keep coming while others finish
@@ -143,11 +145,11 @@ class Planner:
         self._streaming = self._streaming and self._finished_since_submit < 16
         lane.until = self.now
         if lane.runs:
-            lane.until += lane.runs[0].predicted_s * len(lane.runs[0].tickets)
+            lane.until += sum(held.predicted_s * len(held.tickets) for held in lane.runs)
             if lane.until - self.now < _PREFETCH_S:
-                self._singles[lane] = None
+                self._roomy[lane] = None
         else:
-            self._singles.pop(lane, None)
+            self._roomy.pop(lane, None)
             for freed in (*self._dismiss_guests(lane), lane):
                 if pool.down or pool.held > pool.most_lanes:
                     self._close(freed)
@@ -170,7 +172,7 @@ class Planner:
         if lane.host:
             lane.host.guests.remove(lane)
             lane.host = None
-        self._singles.pop(lane, None)
+        self._roomy.pop(lane, None)
         if unwanted and event.state is READY:
             self._close(lane)
         self.pools.recount(lane.pool)
@@ -314,7 +316,12 @@ class Planner:
 
     def _accepts(self, sort: Sort, pool: Pool, delay_s: float = 0.0) -> bool:
         end_s = delay_s + float(self.backlog.cost_s[sort.row, pool.index])
-        if end_s <= _TIE * sort.least_s or end_s <= self.backlog.horizon_s:
+        if end_s <= _TIE * sort.least_s:
+            return True
+        # A GPU may prove many times quicker than it was guessed to be, and a task once begun stays put.
+        if self.now - sort.on_trial_since < _EXPLORE_DOUBTED * end_s and not sort.timed[sort.best]:
+            return False
+        if end_s <= self.backlog.horizon_s:
             return True
         if self._streaming:
             tolled_s = self.backlog.cost_s[sort.row] * self.pools.toll
@@ -404,10 +411,13 @@ class Planner:
         cost_s = float(backlog.cost_s[sort.row, pool.index])
         count, plain = 1, self._is_plain(sort, pool)
         longest_s = max(cost_s, sort.function.peaks_s.get(size_class(work.size or 1), 0.0))
-        if plain and sort.count > 1 and 2 * longest_s < BATCH_S:
+        if plain and sort.count > 1 and 2 * longest_s < (BATCH_S if pool.is_cpu else GPU_BATCH_S):
             # No more than leaves the other lanes their share, unless a call would cost more than it saves.
             fair_s = max(backlog.horizon_s / 2, CALL_S)
-            count = max(1, min(sort.count, MOST_BATCHED, int(BATCH_S / longest_s), int(fair_s / cost_s)))
+            most_s = BATCH_S if pool.is_cpu else min(max(fair_s / 4, BATCH_S), GPU_BATCH_S)
+            count = max(1, min(sort.count, MOST_BATCHED, int(most_s / longest_s), int(fair_s / cost_s)))
+        elif not pool.is_cpu and not sort.timed[pool.index]:
+            sort.on_trial_since = self.now
         run = m.Run(lane.id, backlog.take(sort, count), cost_s, 1 + len(lane.guests), work.memory_bytes)
         self._out.append(run)
         lane.runs.append(run)
@@ -416,8 +426,8 @@ class Planner:
         self._running += 1
         self._round_allowance -= count
         self._last_tried[id(sort.function), pool.index] = self._steps
-        if plain and len(lane.runs) == 1 and longest_s < _PREFETCH_S:
-            self._singles[lane] = None
+        if plain and len(lane.runs) < RUNS_HELD[pool.profile.device_kind] and longest_s < _PREFETCH_S:
+            self._roomy[lane] = None
         if (best := self.pools.all[sort.best]).held == 0:
             best.forgone_s += (cost_s - sort.least_s) * count
         self.pools.retime(pool)
@@ -430,12 +440,12 @@ class Planner:
 
     def _prefetch(self) -> None:
         """A second run for each lane hides the round trip, and on a GPU overlaps copies with computing."""
-        while self._singles and self.backlog.total and not self._overdue:
-            lane = next(iter(self._singles))
+        while self._roomy and self.backlog.total and not self._overdue:
+            lane = next(iter(self._roomy))
             pool = lane.pool
             if pool.is_cpu and self.backlog.total <= pool.held:
                 return
-            del self._singles[lane]
+            del self._roomy[lane]
             if pool.down or pool.gathering or pool.held > pool.most_lanes or pool.idle:
                 continue
             for sort in self._favourites(pool)[:1]:

@@ -12,6 +12,7 @@ import pytest
 import ray
 
 import passport
+from passport.cluster.resolver import _arrays_among
 from passport.model.errors import PlacementError
 from tests.clusters import eventually
 from tests.two_nodes.conftest import needs_x86
@@ -30,6 +31,12 @@ class TestOneFleet:
         assert sizes == [((10**6,), (10**6,))]
         assert not isinstance(made.datum.fetched, np.ndarray)
         assert ray.get(made.ref()).sum() == 10**6
+
+    def test_only_plain_arrays_are_looked_at_in_the_caller(self, fleet):
+        array, others = ray.put(np.ones((300, 500))), [ray.put([0.5] * 10**5), ray.put(b"x" * 10**6)]
+        assert {ref: like.open().shape for ref, like in _arrays_among([*others, array]).items()} == {
+            array: (300, 500)
+        }
 
     def test_small_values_that_are_large_together(self, fleet):
         refs = [ray.put(np.full(9000, i)) for i in range(200)]

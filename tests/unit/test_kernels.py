@@ -1,9 +1,10 @@
 import itertools
 import time
 
+import numpy as np
 import pytest
 
-from passport.kernels import catalogue, host, timing
+from passport.kernels import catalogue, host, timing, verify
 from passport.kernels.probe import Prober
 from passport.model.classes import BUILT_IN_CLASSES, CLASSES
 from passport.model.panel import BUILT_IN, load_panel
@@ -28,6 +29,18 @@ def test_kernels_that_write_past_the_cache_are_right():
         {"class": c, "sizes": [2**22 + 3], "families": ["tuned"]} for c in ("elementwise", "stencil", "scan")
     )
     assert {m.status for m in Prober(CPU, panel(*streams), 200).run().measurements} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda file: np.save(file, np.ones(1)), lambda file: file.write_bytes(b"")]
+)
+def test_a_damaged_reference_on_disk_blames_no_device(damage):
+    pairs = panel({"class": "all_pairs", "sizes": [101]}, siblings=False)
+    file = verify._file_of(Prober(CPU, pairs, 100).run().measurements[0].cell.problem)
+    right = np.load(file)
+    damage(file)
+    assert Prober(CPU, pairs, 100).run().status == "ok"
+    assert np.load(file) == right
 
 
 @pytest.fixture

@@ -148,3 +148,14 @@ def test_news_of_a_lane_overrides_an_order_that_it_crossed():
     crossing = [m.Capacity("x", 0, 1), m.LaneChanged(("x", 0), m.LaneState.OPENING)]
     assert planner.handle(crossing, 1) == []
     assert planner.handle([m.LaneChanged(("x", 0), m.LaneState.READY)], 2) == [m.Close(("x", 0))]
+
+
+def test_cpus_leave_long_tasks_alone_while_a_gpu_tries_one():
+    task = work("a", devices=BOTH)
+
+    def real(n, on, now):
+        return 2.0 if on == "cpu" else 0.02
+
+    table, facts = {"cpu": {"a": 2}, "gpu": {"a": 1}}, {"gpu": {"device_kind": "gpu"}}
+    tasks = [task._replace(forced="cpu"), *[(10.0, task)] * 16]
+    assert run(table, tasks, lanes={"cpu": 16}, real=real, **facts).makespan_s < 10.5
