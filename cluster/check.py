@@ -59,9 +59,12 @@ def check(*, store: Any = None, address: str | None = None) -> CheckResult:
 
 def _held_gpus(in_ray: bool) -> gpus.Inventory:
     # Ray hides no GPU from a task that asked for none, and Train shows each worker those of its neighbours.
-    if in_ray and sys.modules["ray"].get_runtime_context().worker.mode == sys.modules["ray"].WORKER_MODE:
-        return gpus.discover(",".join(map(str, sys.modules["ray"].get_gpu_ids())))
-    return gpus.discover()
+    ray = sys.modules["ray"] if in_ray else None
+    if ray is None or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+        return gpus.discover()
+    tokens = set(map(str, ray.get_gpu_ids()))
+    visible, faults = gpus.discover() if tokens else ([], [])
+    return gpus.Inventory([gpu for token, gpu in gpus.by_token(visible).items() if token in tokens], faults)
 
 
 def _desk(stack: ExitStack, store: Any, address: str | None, in_ray: bool) -> Any:

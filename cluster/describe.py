@@ -1,6 +1,5 @@
 """What a node can say of itself without touching a device."""
 
-import os
 import threading
 from typing import Any
 
@@ -21,11 +20,8 @@ def describe(ray_node: dict[str, Any]) -> Node:
     tokens, faults = {}, list[str]()
     if count := int(resources.get("GPU", 0)):
         found, faults = _inventory()
-        wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-        for token, gpu in zip(
-            wanted.split(",") if wanted else map(str, range(count)), found[:count], strict=False
-        ):
-            tokens[token.strip()] = len(devices)
+        for token, gpu in gpus.by_token(found[:count]).items():
+            tokens[token] = len(devices)
             devices.append(gpu)
         if len(found) < count and not faults:
             faults = [f"Ray counts {count} GPUs here, but the NVIDIA driver shows {len(found)}"]

@@ -1,15 +1,12 @@
 """What `passport doctor` finds out about the cluster."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from passport.cluster.connect import live_nodes
-from passport.cluster.remote import Remote, fetch
-from passport.cluster.scout import Scout
+from passport.cluster.scout import ask_nodes
 from passport.kernels.software import Setup
-from passport.model.errors import PassportError
 
 _PATIENCE_S = 30
 
@@ -30,23 +27,14 @@ def of_setup(setup: Setup) -> Iterator[Diagnosis]:
 def of_nodes() -> Iterator[Diagnosis]:
     nodes = live_nodes()
     yield Diagnosis("cluster", "ok", f"joined, and any token was accepted; {len(nodes)} live node(s)")
-    scouts = {id_: Remote(Scout, where=id_) for id_ in nodes}
-    asked = {id_: scout.send("inspect") for id_, scout in scouts.items()}
-    give_up, setups = time.monotonic() + _PATIENCE_S, []
-    for id_, answer in asked.items():
-        try:
-            setups.append(fetch(answer, give_up - time.monotonic()))
-            yield from of_setup(setups[-1])
-        except PassportError as error:
-            name = "node {NodeManagerHostname} ({NodeManagerAddress})".format(**nodes[id_])
-            lacking = "not installed" in str(error)
-            yield Diagnosis(
-                name,
-                "fault",
-                str(error),
-                "install hardware-passport there" if lacking else "restart Ray there",
-            )
-        scouts[id_].kill()
+    answers, errors = ask_nodes("inspect", dict.fromkeys(nodes, ()), _PATIENCE_S)
+    setups = list(answers.values())
+    for setup in setups:
+        yield from of_setup(setup)
+    for id_, error in errors.items():
+        name = "node {NodeManagerHostname} ({NodeManagerAddress})".format(**nodes[id_])
+        fix = "install hardware-passport there" if "not installed" in str(error) else "restart Ray there"
+        yield Diagnosis(name, "fault", str(error), fix)
     for name, count in Counter(setup.node for setup in setups).items():
         if count > 1:
             fix = "set PASSPORT_NODE_NAME on each, before `ray start`"

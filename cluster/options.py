@@ -22,14 +22,14 @@ _pictures: dict[tuple[Any, ...], Picture] = {}
 _lock = threading.Lock()
 
 
-def _picture(store: StorePath) -> Picture:
+def _picture(store: StorePath, *, fresh: bool = False) -> Picture:
     connect()
     key = (connection(), str(store), os.environ.get("PASSPORT_STORE"))
     if key not in _pictures:
         for old in [old for old in _pictures if old[0] != key[0]]:
             del _pictures[old]
         _pictures[key] = Picture(start_head(store))
-    _pictures[key].refresh()
+    _pictures[key].refresh(now=fresh)
     return _pictures[key]
 
 
@@ -41,8 +41,7 @@ def label_selector(*, degraded: bool = True, store: StorePath = None) -> dict[st
     """
     bad = (*UNUSABLE, "degraded") if degraded else UNUSABLE
     with _lock:
-        picture = _picture(store)
-        picture.refresh(now=True)
+        picture = _picture(store, fresh=True)
         shunned = [id_ for id_, own in picture.profiles.items() if any(p.state in bad for p in own)]
     if shunned and len(shunned) == len(picture.profiles):
         log.warning("every live node has a bad device: work with this selector waits until another joins")

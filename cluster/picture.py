@@ -7,10 +7,9 @@ from typing import Any
 from passport.cluster.connect import live_nodes
 from passport.cluster.describe import offers_devices
 from passport.cluster.profiles import live_profiles, load_profiles
-from passport.cluster.remote import Remote, fetch
-from passport.cluster.scout import Scout
+from passport.cluster.remote import Remote
+from passport.cluster.scout import ask_nodes
 from passport.cost import Profile
-from passport.model.errors import ClusterError
 from passport.model.nodes import Node, name_apart
 
 _FRESH_S = 2.0
@@ -42,15 +41,11 @@ class Picture:
         self.read_at = time.monotonic()
 
     def _meet(self, ray_nodes: dict[str, dict[str, Any]]) -> None:
-        scouts = {id_: Remote(Scout, where=id_) for id_ in ray_nodes}
-        asked = {id_: scout.send("describe", ray_nodes[id_]) for id_, scout in scouts.items()}
-        give_up, described = time.monotonic() + _DESCRIBE_S, []
-        for id_, answer in asked.items():
-            try:
-                described.append(fetch(answer, give_up - time.monotonic())[0])
-            except ClusterError:
-                self.nodes[id_] = None
-            scouts[id_].kill()
+        answers, errors = ask_nodes(
+            "describe", {id_: (node,) for id_, node in ray_nodes.items()}, _DESCRIBE_S
+        )
+        described = [node for node, _ in answers.values()]
+        self.nodes |= dict.fromkeys(errors)
         self.nodes |= {
             node.ray_node_id: node for node in name_apart(described, filter(None, self.nodes.values()))
         }

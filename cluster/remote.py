@@ -4,8 +4,9 @@ import contextlib
 import io
 import pickle
 import threading
+import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -129,3 +130,16 @@ def fetch(ref: Any, timeout_s: float | None = None) -> Any:
         raise ClusterError(str(error.cause) if plain else one_line(error.cause)) from error
     except RayError as error:
         raise ActorLostError("its process died") from error
+
+
+def fetch_all(refs: Mapping[str, Any], timeout_s: float) -> tuple[dict[str, Any], dict[str, PassportError]]:
+    """The answers that come within one time limit, and why the others did not."""
+    give_up, answers, errors = time.monotonic() + timeout_s, {}, dict[str, PassportError]()
+    for key, ref in refs.items():
+        try:
+            answers[key] = fetch(ref, give_up - time.monotonic())
+        except NoAnswerError:
+            errors[key] = NoAnswerError(f"no answer within {timeout_s:.0f} s")
+        except PassportError as error:
+            errors[key] = error
+    return answers, errors

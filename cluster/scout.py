@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ import ray
 
 from passport.cluster import wire
 from passport.cluster.describe import describe
+from passport.cluster.remote import Remote, fetch_all
 from passport.kernels import gpus, software
+from passport.model.errors import PassportError
 from passport.model.nodes import Node
 
 
@@ -57,6 +59,20 @@ class Scout:
     def hand_over(self, refs: list[Any]) -> tuple[bool, Any]:
         """The value again, so that the caller owns it and it outlives the lane that made it."""
         return True, ray.get(refs[0])
+
+
+def ask_nodes(
+    method: str, arguments: Mapping[str, tuple[Any, ...]], timeout_s: float
+) -> tuple[dict[str, Any], dict[str, PassportError]]:
+    """One question to each node, by its id, through a scout that lives for just that."""
+    scouts = {id_: Remote(Scout, where=id_) for id_ in arguments}
+    try:
+        return fetch_all(
+            {id_: scout.send(method, *arguments[id_]) for id_, scout in scouts.items()}, timeout_s
+        )
+    finally:
+        for scout in scouts.values():
+            scout.kill()
 
 
 def _stand_in(ref: Any) -> wire.Packed:

@@ -13,7 +13,7 @@ from passport.cluster.agent import Agent, Order
 from passport.cluster.connect import connect, live_nodes
 from passport.cluster.describe import offers_devices
 from passport.cluster.head import StorePath, head, scaled_down_nodes
-from passport.cluster.remote import ActorLostError, NoAnswerError, Remote, fetch, on_node
+from passport.cluster.remote import ActorLostError, NoAnswerError, Remote, fetch, fetch_all, on_node
 from passport.kernels.catalogue import unmeasured
 from passport.model.errors import ClusterError, PassportError, StoreError, unknown
 from passport.model.nodes import SUFFIX_MARK, Node, name_apart
@@ -175,11 +175,11 @@ class _Sweep:
 
     def standing(self, nodes: list[Node], max_age_s: float) -> set[str]:
         """The devices whose passport still stands."""
-        asked = [self._agent(node.ray_node_id).send("fingerprints", node, self._panel) for node in nodes]
-        give_up, prints = time.monotonic() + _DESCRIBE_S, []
-        for answer in asked:
-            with suppress(ClusterError):  # probing it will tell what is wrong
-                prints += fetch(answer, give_up - time.monotonic())
+        asked = {
+            n.ray_node_id: self._agent(n.ray_node_id).send("fingerprints", n, self._panel) for n in nodes
+        }
+        # Probing a node that gives no answer will tell what is wrong.
+        prints = [each for own in fetch_all(asked, _DESCRIBE_S)[0].values() for each in own]
         stale = self._registry.ask("apply", "passports.stale_devices", prints, max_age_s)
         for node in nodes if self._progress else ():
             for device in node.devices:
@@ -190,20 +190,14 @@ class _Sweep:
     def describe(self) -> tuple[list[Node], dict[str, PassportError]]:
         """All nodes, and why some of them did not answer."""
         asked = {id_: self._agent(id_).send("describe", node) for id_, node in self._ray_nodes.items()}
-        give_up = time.monotonic() + min(_DESCRIBE_S, self._panel.deadline_s / 2)
-        nodes, strangers, silent = [], [], {}
-        for id_, answer in asked.items():
-            try:
-                nodes.append(fetch(answer, give_up - time.monotonic()))
-            except PassportError as error:
-                silent[id_] = error
-                ray_node = self._ray_nodes[id_]
-                name = "{NodeManagerHostname} ({NodeManagerAddress}, Ray node {NodeID:.8})".format(**ray_node)
-                strangers.append(
-                    self._registry.ask("apply", "passports.last_description", id_)
-                    or Node(name=name, ray_node_id=id_, devices=())
-                )
-        return [*name_apart(nodes, strangers), *strangers], silent
+        nodes, silent = fetch_all(asked, min(_DESCRIBE_S, self._panel.deadline_s / 2))
+        name = "{NodeManagerHostname} ({NodeManagerAddress}, Ray node {NodeID:.8})"
+        strangers = [
+            self._registry.ask("apply", "passports.last_description", id_)
+            or Node(name=name.format(**self._ray_nodes[id_]), ray_node_id=id_, devices=())
+            for id_ in silent
+        ]
+        return [*name_apart(nodes.values(), strangers), *strangers], silent
 
     def select(self, nodes: list[Node], names: list[str]) -> list[Node]:
         def aliases(node: Node) -> set[str]:

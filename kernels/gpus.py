@@ -41,15 +41,16 @@ def _handle(device_id: str) -> Any:
     return nvml.nvmlDeviceGetHandleByUUID(device_id.partition("~")[0])
 
 
-def discover(only: str | None = None) -> Inventory:
-    """The GPUs that this process may use. `only` are some of them, in the words of CUDA_VISIBLE_DEVICES."""
+def by_token(visible: Sequence[Device]) -> dict[str, Device]:
+    """By the words of CUDA_VISIBLE_DEVICES, which are also Ray's names for them."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if only is not None:
-        if not only:
-            return Inventory([], [])
-        visible, faults = discover()
-        tokens = map(str.strip, wanted.split(",")) if wanted else map(str, range(len(visible)))
-        return Inventory([d for t, d in zip(tokens, visible, strict=False) if t in only.split(",")], faults)
+    tokens = map(str.strip, wanted.split(",")) if wanted else map(str, range(len(visible)))
+    return dict(zip(tokens, visible, strict=False))
+
+
+def discover() -> Inventory:
+    """The GPUs that this process may use."""
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is not None and wanted.strip() in ("", "-1", "NoDevFiles"):
         return Inventory([], [])
     try:

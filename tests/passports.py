@@ -60,7 +60,7 @@ def record(store, nodes, whole=True, registry=None):
     for name, given in nodes.items():
         reports = given if isinstance(given, list) else [report(f"{name}/cpu", measured(given))]
         registry.push(passport(sweep, name, *reports))
-    return registry.close(sweep.sweep_id)
+    return registry.close(sweep.sweep_id)[0]
 
 
 def column(store, query, *parameters):

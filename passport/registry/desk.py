@@ -1,12 +1,12 @@
 """All that a program may ask of a store, by method name, so that it can ask here or on a cluster's head."""
 
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 from passport.model.outcome import Outcome
-from passport.model.records import OwnClass, Passport, Sweep, Trouble
+from passport.model.records import OwnClass, Passport, Sweep
 from passport.registry.registry import Registry
 from passport.store import Store
 
@@ -28,12 +28,8 @@ class Desk:
     def push(self, passport: Passport) -> None:
         self._registry.push(passport)
 
-    def close(
-        self, sweep_id: str, troubles: tuple[Trouble, ...], finished: bool, scaled_down: Collection[str] = ()
-    ) -> tuple[Sweep, dict[str, Outcome]]:
-        sweep = self._registry.publish(sweep_id, troubles, finished=finished)
-        self._registry.retire_nodes(scaled_down, "Ray scaled its node down")
-        return sweep, self._registry.judge()
+    def close(self, sweep_id: str, *details: Any) -> tuple[Sweep, dict[str, Outcome]]:
+        return self._registry.close(sweep_id, *details)
 
     def act(self, action: str, name: str, reason: str | None) -> list[tuple[str, str, str]]:
         return self._registry.act(action, name, reason)

@@ -84,11 +84,17 @@ class Registry:
         entry.batch.publish(sweep)
         return sweep
 
-    def close(self, sweep_id: str, troubles: tuple[Trouble, ...] = (), *, finished: bool = True) -> Sweep:
-        """Publish, and judge."""
+    def close(
+        self,
+        sweep_id: str,
+        troubles: tuple[Trouble, ...] = (),
+        finished: bool = True,
+        scaled_down: Collection[str] = (),
+    ) -> tuple[Sweep, dict[str, Outcome]]:
+        """Publish, retire the Ray nodes that left on purpose, and judge."""
         sweep = self.publish(sweep_id, troubles, finished=finished)
-        self.judge()
-        return sweep
+        self.retire_nodes(scaled_down, "Ray scaled its node down")
+        return sweep, self.judge()
 
     def judge(self) -> dict[str, Outcome]:
         """Store every change of state that the published passports call for. Returns each device's."""

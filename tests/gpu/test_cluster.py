@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -7,8 +8,8 @@ import pytest
 import ray
 
 import passport
-from passport.model.classes import CLASSES
-from tests.clusters import Cluster, eventually
+from passport.model.classes import BUILT_IN_CLASSES
+from tests.clusters import ROOT, Cluster, eventually
 from tests.panels import TINY
 from tests.passports import column
 
@@ -39,9 +40,15 @@ def on_gpu(function, **settings):
 
 def test_all_classes_are_verified_on_both_devices(store):
     rows = store.rows("SELECT DISTINCT kernel_class, device_kind FROM latest WHERE status = 'ok'")[1]
-    assert set(rows) == {(name, kind) for name in CLASSES for kind in BOTH}
+    assert set(rows) == {(name, kind) for name in BUILT_IN_CLASSES for kind in BOTH}
     (gpu,) = store.records("FROM passports WHERE device_kind = 'gpu'")
     assert gpu["driver_version"] and gpu["temperature_c"] and gpu["versions"]["cupy"]
+
+
+def test_the_example_of_own_kernels_runs_on_both_devices(store):
+    assert passport.sweep(ROOT / "examples/own_kernels.toml", store=store).troubles == ()
+    query = "SELECT DISTINCT device_kind FROM latest WHERE kernel_class = 'sorting' AND status = 'ok'"
+    assert set(column(store, query)) == set(BOTH)
 
 
 class TestLanes:
@@ -92,6 +99,13 @@ class TestLanes:
             assert fleet.submit(total, np.full(2**22 + value * 5000, value, np.float64)).result() == value * (
                 2**22 + value * 5000
             )
+
+    def test_many_inputs_under_way_are_not_mixed_up(self, fleet):
+        ends = on_gpu(lambda x: (int(x[0]), int(x[-1]), int(x.sum())))
+        for _ in range(3):
+            refs = [ray.put(np.full(2**19 + 4099 * n, n)) for n in range(120)]
+            assert list(fleet.map(ends, refs)) == [(n, n, n * (2**19 + 4099 * n)) for n in range(120)]
+            time.sleep(0.3)  # more of the store is page-locked in a pause
 
     def test_a_variant_and_a_pipeline(self, fleet):
         @passport.task("elementwise")
