@@ -31,6 +31,9 @@ class HostSession:
         self._threads = 0
         self._blas = ThreadpoolController().select(user_api="blas")
         self.versions = self.library_versions()
+        # glibc keeps freed blocks up to the largest that it has seen, or 32 MiB. Without this, a kernel that
+        # allocates would be a quarter slower in a panel that has no large problem.
+        np.empty(2**25 - 2**14, np.uint8)
 
     @staticmethod
     def library_versions() -> dict[str, str]:

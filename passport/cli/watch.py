@@ -69,6 +69,9 @@ def _work(
             watcher = Watcher(head, panel, Schedule(every_s, share), _say)
             watcher.call_roll(time.time())  # so that a store that cannot be written ends it at once
             joined.set()
+            signal.signal(
+                signal.SIGTERM, lambda *_: sys.exit(0)
+            )  # Ray's handler prints a stack, as for a crash
             try:
                 watcher.run()
             except Exception as error:

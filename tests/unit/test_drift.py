@@ -121,6 +121,12 @@ def test_a_slowdown_is_confirmed_explained_and_cleared(store, cli):
     assert column(store, "SELECT state FROM states") == ["suspect", "degraded", "healthy"]
 
 
+def test_the_cells_of_a_larger_panel_hide_no_slowdown_in_the_history(store, cli):
+    more = [measured(1.0, size=size) for size in (8, 16, 32)]
+    unjudged(store, [report("c", measured(1.0)), report("c", measured(2.0), *more)])
+    assert [row["slowness"] for row in cli.json("show", "a", "--history", "--store", store.path)] == [1, 2]
+
+
 def test_a_lone_spike_and_a_new_revision_degrade_nobody(store):
     for each in (
         gpu("g"),
