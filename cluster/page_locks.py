@@ -77,10 +77,10 @@ class PageLocks:
         with self._locking:
             if begin not in self._locked and not self._refused:
                 size_bytes = min(_STRETCH_BYTES, len(self._store) - begin)
-                # The driver would map the pages one by one, and hold up all kernels meanwhile.
                 start = self._twin + begin
-                list(self._helpers.map(_map_pages, range(start, start + size_bytes, _PART_BYTES)))
                 try:
+                    # The driver would map the pages one by one, and hold up all kernels meanwhile.
+                    list(self._helpers.map(_map_pages, range(start, start + size_bytes, _PART_BYTES)))
                     self._runtime.hostRegister(start, size_bytes, 0)
                     self._locked.add(begin)
                 except RuntimeError:  # a limit on locked memory, or a store on disk

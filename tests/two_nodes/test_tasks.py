@@ -1,17 +1,20 @@
 """What tasks may ask for and be given."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import time
 from collections import Counter
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import ray
 
 import passport
+from passport.cluster.page_locks import PageLocks
 from passport.cluster.resolver import _arrays_among
 from passport.model.errors import PlacementError
 from tests.clusters import eventually
@@ -37,6 +40,16 @@ class TestOneFleet:
         assert {ref: like.open().shape for ref, like in _arrays_among([*others, array]).items()} == {
             array: (300, 500)
         }
+
+    def test_the_store_is_page_locked_under_an_input_and_then_below_it(self, fleet):
+        locked, refs = [], [ray.put(np.full(2**23, n)) for n in (1, 2)]
+        array = max(ray.get(refs), key=lambda each: each.ctypes.data)
+        with ThreadPoolExecutor(2) as helpers:
+            runtime = SimpleNamespace(hostRegister=lambda address, size, flags: locked.append(address))
+            pieces = PageLocks(runtime, 0, helpers).pieces(array.ctypes.data, array.nbytes)
+            assert b"".join(ctypes.string_at(*piece[1:]) for piece in pieces) == array.tobytes()
+            eventually(lambda: len(locked) >= len(pieces) + 2)
+        assert len(set(locked)) == len(locked)
 
     def test_small_values_that_are_large_together(self, fleet):
         refs = [ray.put(np.full(9000, i)) for i in range(200)]
