@@ -7,6 +7,7 @@ import typer
 
 from passport.cli.options import (
     FOUND_TROUBLE,
+    RECENT_SWEEPS,
     AskOption,
     Format,
     FormatOption,
@@ -36,7 +37,8 @@ def drift(
         found = [dict(zip(names, row, strict=True)) for row in rows]
         devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]
         trends: dict[tuple[str, str], list[float]] = {}
-        for point in source.named_records("trends", [devices]) if devices else ():
+        recent = source.sweep_ids()[:RECENT_SWEEPS] if devices else []
+        for point in source.records_within(recent, "trends", [devices]) if devices else ():
             trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
     lines = [sparkline(trends.get((row["device_id"], row["kernel_class"]), [])) for row in found]
     if rows or format != Format.table:

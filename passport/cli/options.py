@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 FOUND_TROUBLE = 3
+RECENT_SWEEPS = 400  # that a glance at history reads
 
 
 class Format(StrEnum):

@@ -1,5 +1,7 @@
 """The only code that takes anything out of a store, and only when a user asks."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,20 +52,28 @@ def find_faults(store: Store) -> tuple[int, list[Fault]]:
             files |= {f"{home}/{name}": "" for name in folder.entries(home) if name.endswith(".parquet")}
     except DamageError as error:
         faults.append(Fault(error.args[0].removeprefix(f"{folder}/"), error.args[1]))
-    for name, table in files.items():
-        try:
-            columns = writer.read_file(folder, name).column_names
-            if table and columns != schema(table).names:
-                faults.append(Fault(name, f"it does not have the columns of {table}"))
-        except DamageError as error:
-            if table or folder.exists(name):  # the others go in the normal course of things
-                faults.append(Fault(name, error.args[1] if folder.exists(name) else "it is missing"))
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as threads:
+        faults += filter(None, threads.map(partial(_fault_of, folder), files, files.values()))
     known = {*listing.files["sweeps"], *folder.entries("incoming")}
     cause = "its sweep's record is missing, so no view shows it; an import or a prune may have been cut short"
     faults += [
         Fault(published_name(t, b), cause) for t, own in unpublished.items() for b in own if b not in known
     ]
     return len(files), faults
+
+
+def _fault_of(folder: Folder, name: str, table: str) -> Fault | None:
+    try:
+        columns = writer.read_file(folder, name).column_names
+    except DamageError as error:
+        if folder.exists(name):
+            return Fault(name, error.args[1])
+        return Fault(name, "it is missing") if table else None  # the others go in the normal course of things
+    return (
+        Fault(name, f"it does not have the columns of {table}")
+        if table and columns != schema(table).names
+        else None
+    )
 
 
 def try_writing(store: Store) -> None:

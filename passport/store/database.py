@@ -9,7 +9,7 @@ Besides those in views/, the files give these relations:
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -97,6 +97,18 @@ class Database:
         """Another, in which `tail_measurements` and `tail_passports` are these batches."""
         uncovered = (self.listing.uncovered or self.listing.files) | {"sweeps": batches}
         return Database(self.folder, self.listing._replace(uncovered=uncovered), self.names)
+
+    def within(self, sweep_ids: Sequence[str]) -> "Database":
+        """Another, whose `measurements` and `passports` leave out the published batches of other sweeps."""
+        found = self.run(
+            "SELECT batch FROM stored_sweeps WHERE sweep_id IN (SELECT unnest(?::VARCHAR[]))", sweep_ids
+        )
+        batches = sorted({batch for (batch,) in found.fetchall()}.intersection(self.listing.files["sweeps"]))
+        listing = self.listing._replace(
+            files=self.listing.files | {"sweeps": batches},
+            uncovered=self.listing.uncovered or self.listing.files,
+        )
+        return Database(self.folder, listing, self.names)
 
     def keep(self, *names: str) -> None:
         """Compute these views now, for queries that would each compute them again."""

@@ -72,6 +72,22 @@ class Store:
     def named_records(self, name: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
         return self.read(lambda database: records_of(database.run(named_query(name), *parameters)))
 
+    def records_within(
+        self, sweep_ids: Sequence[str], name: str, parameters: Sequence[Any]
+    ) -> list[dict[str, Any]]:
+        """As `named_records`, from the files of these sweeps and of open ones."""
+
+        def load(database: Database) -> list[dict[str, Any]]:
+            with database.within(sweep_ids) as part:
+                return records_of(part.run(named_query(name), *parameters))
+
+        return self.read(load)
+
+    def sweep_ids(self) -> list[str]:
+        """The newest first, without roll calls."""
+        query = "SELECT sweep_id FROM sweeps WHERE panel <> 'roll call' ORDER BY started_at DESC"
+        return [id_ for (id_,) in self.rows(query)[1]]
+
     def profile_tables(self) -> tuple[list[dict[str, Any]], "pa.Table"]:
         """What `passport.cost.profiles_of` takes."""
         devices, points = map(named_query, ("profile_devices", "profile_points"))

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from passport import PassportError
+from passport.cli.show import show
 from passport.drift import find_changes, tracks
 from passport.registry import Registry
 from tests.passports import column, measured, passport, record, report
@@ -125,6 +126,14 @@ def test_the_cells_of_a_larger_panel_hide_no_slowdown_in_the_history(store, cli)
     more = [measured(1.0, size=size) for size in (8, 16, 32)]
     unjudged(store, [report("c", measured(1.0)), report("c", measured(2.0), *more)])
     assert [row["slowness"] for row in cli.json("show", "a", "--history", "--store", store.path)] == [1, 2]
+
+
+def test_show_looks_back_as_far_as_a_node_needs(store, monkeypatch, capsys):
+    monkeypatch.setattr("passport.cli.show.RECENT_SWEEPS", 1)
+    ids = [record(store, {node: s}, whole=False).sweep_id for node, s in (("a", 1.0), ("a", 2.0), ("b", 1.0))]
+    assert [row["sweep_id"] for row in store.records_within(ids[1:], "node_history", ["a"])] == ids[1:2]
+    show("a", store=store.path)
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["a/cpu", *ids[:2], "fft", "2"]
 
 
 def test_a_lone_spike_and_a_new_revision_degrade_nobody(store):
