@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks import harness
@@ -46,7 +47,7 @@ def quota(node):
         group.rmdir()
 
 
-def stage(name, fleet, task, sweeps, classes=()):
+def stage(fleet, task, size, name, sweeps, classes=()):
     import passport
 
     for _ in range(sweeps):
@@ -58,7 +59,7 @@ def stage(name, fleet, task, sweeps, classes=()):
     )[1]:
         print("  ", *row)
     time.sleep(4)
-    futures = [fleet.submit(task, 1024, seed) for seed in range(80)]
+    futures = [fleet.submit(task, size, seed) for seed in range(80)]
     print("   tasks:", dict(Counter(f.exception() or f.placement.device_id for f in futures)), flush=True)
     time.sleep(2.5)  # for the lanes to go back
 
@@ -99,12 +100,14 @@ def main(kind, sweeps):
                 ),
             }
         with passport.Fleet(idle_s=1) as fleet:
+            # On a GPU, enough work to be worth opening its lane.
+            show = partial(stage, fleet, task, 4096 if kind == "gpu" else 1024)
             fleet.warm()
-            stage("before", fleet, task, 0)
+            show("before", 0)
             for name, fault in faults.items():
                 with fault():
-                    stage(name, fleet, task, 1 if "quota" in name else 2, few)
-                stage("afterwards", fleet, task, 1, few)
+                    show(name, 1 if "quota" in name else 2, few)
+                show("afterwards", 1, few)
 
 
 if __name__ == "__main__":

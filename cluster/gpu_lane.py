@@ -61,8 +61,7 @@ class GpuLane(CpuLane):
 
     def _run(self, calls: list[Call], threads: int, slots: list[Any]) -> list[Receipt]:
         with self._copying:
-            fetched: dict[bytes, Any] = {}
-            prepared = [self._prepare(call, fetched) for call in calls]
+            prepared = self._prepare_all(calls, self._cache)
             computing = self._computer.submit(self._compute, prepared, threads, slots)
         del prepared
         return computing.result()

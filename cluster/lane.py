@@ -1,11 +1,12 @@
 """A lane's own process: it runs batches of calls on its cores."""
 
+import contextlib
 import os
 import pickle
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib import import_module
 from typing import Any
 
@@ -64,14 +65,24 @@ class CpuLane:
         return (receipts, *slots) if slots else receipts
 
     def _run(self, calls: list[Call], threads: int, slots: list[Any]) -> list[Receipt]:
-        fetched: dict[bytes, Any] = {}
-        return self._execute([self._prepare(call, fetched) for call in calls], threads, slots)
+        return self._execute(self._prepare_all(calls), threads, slots)
 
-    def _prepare(self, call: Call, fetched: dict[bytes, Any]) -> Any:
+    def _prepare_all(self, calls: list[Call], at_hand: Container[bytes] = ()) -> list[Any]:
+        """A batch's inputs come in one request if they can: on a busy node each takes a millisecond."""
+        start, fetched = time.perf_counter(), {}
+        values = (value for call in calls if call[3] for value in (*call[1], *call[2].values()))
+        refs = {v.key: v.ref for v in values if type(v) is Stored and v.key not in at_hand}
+        if len(refs) > 1 and len(calls) > 1:
+            with contextlib.suppress(Exception):  # each call then meets its own error
+                fetched = dict(zip(refs, ray.get(list(refs.values()), timeout=_OVERRUN_S), strict=True))
+        share_s = (time.perf_counter() - start) / len(calls)
+        return [self._prepare(call, fetched, share_s) for call in calls]
+
+    def _prepare(self, call: Call, fetched: dict[bytes, Any], spent_s: float) -> Any:
         _, args, kwargs, indirect, _ = call
         if not indirect:
             return call, args, kwargs, 0.0
-        start, arrays = time.perf_counter(), call[0][2]
+        start, arrays = time.perf_counter() - spent_s, call[0][2]
         try:
             args = tuple(self._argument(value, arrays, fetched) for value in args)
             kwargs = {name: self._argument(value, arrays, fetched) for name, value in kwargs.items()}
@@ -92,11 +103,10 @@ class CpuLane:
             if type(value) is np.ndarray:
                 value.flags.writeable = False  # as large ones are, so that no bug depends on size
         elif type(value) is Stored:
-            stored, value = value, fetched.get(value.key)
-            if value is None:
-                value = self._fetch(stored)
-                if is_numeric(value):  # anything else could be changed by the task before
-                    fetched[stored.key] = value
+            stored = value
+            value = fetched.pop(stored.key) if stored.key in fetched else self._fetch(stored)
+            if is_numeric(value):  # anything else could be changed by the task before
+                fetched[stored.key] = value
         return map_arrays(_to_torch, value) if arrays == "torch" else value
 
     @staticmethod

@@ -413,7 +413,7 @@ class Planner:
         longest_s = max(cost_s, sort.function.peaks_s.get(size_class(work.size or 1), 0.0))
         if plain and sort.count > 1 and 2 * longest_s < (BATCH_S if pool.is_cpu else GPU_BATCH_S):
             # No more than leaves the other lanes their share, unless a call would cost more than it saves.
-            fair_s = max(backlog.horizon_s / 2, CALL_S)
+            fair_s = max(backlog.horizon_s / 2, CALL_S if pool.is_cpu else 10 * CALL_S)
             most_s = BATCH_S if pool.is_cpu else min(max(fair_s / 4, BATCH_S), GPU_BATCH_S)
             count = max(1, min(sort.count, MOST_BATCHED, int(most_s / longest_s), int(fair_s / cost_s)))
         elif not pool.is_cpu and not sort.timed[pool.index]:

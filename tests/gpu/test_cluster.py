@@ -45,8 +45,10 @@ def test_all_classes_are_verified_on_both_devices(store):
     assert gpu["driver_version"] and gpu["temperature_c"] and gpu["versions"]["cupy"]
 
 
-def test_the_example_of_own_kernels_runs_on_both_devices(store):
-    assert passport.sweep(ROOT / "examples/own_kernels.toml", store=store).troubles == ()
+def test_the_example_of_own_kernels_runs_on_both_devices(store, cli):
+    # In a process of its own, since a plugin stays loaded.
+    address = ray.get_runtime_context().gcs_address
+    cli("sweep", "--panel", ROOT / "examples/own_kernels.toml", "--store", store.path, "--address", address)
     query = "SELECT DISTINCT device_kind FROM latest WHERE kernel_class = 'sorting' AND status = 'ok'"
     assert set(column(store, query)) == set(BOTH)
 
