@@ -107,8 +107,8 @@ class Neighbours:
         profile, turn = pool.profile, self._turns.setdefault(pool.profile.device_id, _Turn())
         held, name = self._granted(pool), profile.device_kind.upper()
         if turn.cap is None:
-            if not held:
-                turn.next_at = now + _TURN_S[profile.device_kind] * turn.backoff * bool(pool.held)
+            if not held:  # a new lane gets a whole turn: Ray still shows demand that was met a second ago
+                turn.next_at = now + _TURN_S[profile.device_kind] * (turn.backoff if pool.held else 1)
             elif give and (now >= turn.next_at or len(pool.idle) >= min(give, held)):
                 turn.cap, turn.freed_at = max(held - give, 0), None
         elif held > turn.cap and not give:
