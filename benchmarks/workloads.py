@@ -57,7 +57,7 @@ MIXES = {
         scan: (2**16, 2**24),
         pairs: (256, 3072),
     },
-    # Not used for tuning.
+    # Smaller inputs, and sizes that no panel measures.
     "other": {
         gemm: (700, 1500, 3000),
         fft: (2**19, 2**21),
