@@ -101,7 +101,7 @@ class Resolver:
 def _arrays_among(refs: list[Any]) -> dict[Any, wire.Packed]:
     """Stand-ins for the plain arrays in this node's store, in a third of the time that asking a scout takes.
 
-    They are mapped, and never read. Any other value could be costly to unpickle, and stays off the caller.
+    Large ones are mapped, and never read. Other values may be costly to unpickle, and stay off the caller.
     """
     worker: Any = ray._private.worker.global_worker
     found = {}
