@@ -155,6 +155,6 @@ class Neighbours:
             self._next_wish_at = self._planner.now + 15
 
     def stop_wishing(self) -> None:
-        for wish in self._wishes:
-            self._janitor.add(release, wish)
+        if self._wishes:
+            self._janitor.add(release, *self._wishes)
         self._wishes = []

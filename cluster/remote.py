@@ -6,7 +6,7 @@ import pickle
 import threading
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from passport.model.errors import ClusterError, PassportError, one_line
 
 NODE_ID = "ray.io/node-id"
 _INLINE_BYTES = 90_000
+_GRANTING_S = {"QUEUED": 0.5, "PREPARED": 5.0}  # patience by state: a frozen node never ends one
 _pickling = threading.Lock()
 
 
@@ -94,10 +95,31 @@ def reserve(resources: dict[str, float], node_id: str | None = None, name: str =
     return ray.util.placement_group([resources], name=name, bundle_label_selector=selector)
 
 
-def release(reservation: PlacementGroup) -> None:
+def release(*reservations: PlacementGroup) -> None:
     if ray.is_initialized():
         with contextlib.suppress(Exception):
-            ray.util.remove_placement_group(reservation)
+            _await_rest(reservations)
+        for reservation in reservations:
+            with contextlib.suppress(Exception):
+                ray.util.remove_placement_group(reservation)
+
+
+def _await_rest(reservations: Sequence[PlacementGroup]) -> None:
+    """Ray can lose the resources for good if a reservation is removed while it is being granted."""
+    began, before = time.monotonic(), None
+    while True:
+        tables = map(ray.util.placement_group_table, reservations)
+        pending = [
+            (t["state"], t["stats"]["scheduling_state"], t["stats"]["scheduling_attempt"])
+            for t in tables
+            if t["state"] not in ("CREATED", "REMOVED")
+        ]
+        patience_s = max((_GRANTING_S.get(word, 0) for each in pending for word in each[:2]), default=0)
+        waited_s = time.monotonic() - began
+        if not pending or (pending == before and waited_s > patience_s) or waited_s > _GRANTING_S["PREPARED"]:
+            return
+        before = pending
+        time.sleep(0.01)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import passport
+from passport.cluster.remote import release, reserve, reserved
 from tests.clusters import eventually
 from tests.panels import TINY
 
@@ -53,3 +54,15 @@ def test_idle_lanes_go_back_and_nested_calls_finish(swept):
     with passport.Fleet() as fleet:
         assert list(fleet.map(outer, range(8), timeout=90)) == [-x for x in range(8)]
         eventually(lambda: ray.available_resources().get("CPU") == 2)
+
+
+def test_a_reservation_that_is_dropped_while_it_is_granted_costs_no_core(unlike):
+    node_id = unlike.nodes["new"].ray_node_id
+    eventually(lambda: ray.available_resources().get("CPU") == 2)
+    for turn in range(300):
+        reservation = reserve({"CPU": 1}, node_id)
+        time.sleep(turn % 40 / 10_000)
+        release(reservation)
+        time.sleep(0.005)
+    with reserved({"CPU": 1}, node_id) as last:
+        assert last.wait(20)
