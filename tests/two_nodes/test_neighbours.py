@@ -1,5 +1,6 @@
 """A Fleet that has more work than the cluster has cores must still let others run."""
 
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import passport
-from passport.cluster.remote import release, reserve, reserved
+from passport.cluster import remote
 from tests.clusters import eventually
 from tests.panels import TINY
 
@@ -56,13 +57,18 @@ def test_idle_lanes_go_back_and_nested_calls_finish(swept):
         eventually(lambda: ray.available_resources().get("CPU") == 2)
 
 
-def test_a_reservation_that_is_dropped_while_it_is_granted_costs_no_core(unlike):
-    node_id = unlike.nodes["new"].ray_node_id
+def test_a_reservation_is_not_removed_while_ray_grants_it(unlike, monkeypatch):
+    node, remove, states = unlike.nodes["new"], ray.util.remove_placement_group, []
+    node_id, raylet = node.ray_node_id, next(p for p in node.processes() if p.name() == "raylet")
+
+    def spy(reservation):
+        states.append(ray.util.placement_group_table(reservation)["state"])
+        remove(reservation)
+
     eventually(lambda: ray.available_resources().get("CPU") == 2)
-    for turn in range(300):
-        reservation = reserve({"CPU": 1}, node_id)
-        time.sleep(turn % 40 / 10_000)
-        release(reservation)
-        time.sleep(0.005)
-    with reserved({"CPU": 1}, node_id) as last:
-        assert last.wait(20)
+    monkeypatch.setattr(ray.util, "remove_placement_group", spy)
+    monkeypatch.setitem(remote._GRANTING_S, "QUEUED", 5)
+    raylet.suspend()
+    threading.Timer(0.3, raylet.resume).start()
+    remote.release(remote.reserve({"CPU": 1}, node_id))
+    assert states == ["CREATED"]
