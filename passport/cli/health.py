@@ -37,9 +37,9 @@ def drift(
         found = [dict(zip(names, row, strict=True)) for row in rows]
         devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]
         trends: dict[tuple[str, str], list[float]] = {}
-        recent = source.sweep_ids()[:RECENT_SWEEPS] if devices else []
-        for point in source.records_within(recent, "trends", [devices]) if devices else ():
-            trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
+        if devices:
+            for point in source.records_within(source.sweep_ids()[:RECENT_SWEEPS], "trends", [devices]):
+                trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
     lines = [sparkline(trends.get((row["device_id"], row["kernel_class"]), [])) for row in found]
     if rows or format != Format.table:
         print_rows(

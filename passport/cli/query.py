@@ -7,7 +7,6 @@ import typer
 from passport.cli.options import AskOption, DtypeOption, Format, FormatOption, StoreOption, note, reading
 from passport.cli.output import print_rows
 from passport.model.classes import CLASSES, class_key, find_dtype
-from passport.model.errors import unknown
 from passport.model.units import parse_size
 
 FASTEST_COLUMNS = (
@@ -47,10 +46,10 @@ def fastest(
     name = class_key(kernel_class) if kernel_class else None
     wanted, dtype = parse_size(size) if size else None, find_dtype(dtype)
     with reading(store, address) as source:
-        if name and name not in CLASSES:  # a plugin's, perhaps
-            known = [each for (each,) in source.rows("SELECT kernel_class FROM classes")[1]]
-            if name not in known:
-                raise unknown("class", kernel_class, known)
+        if kernel_class and name not in CLASSES:  # a plugin's, perhaps
+            from passport.estimates import stored_class
+
+            stored_class(kernel_class, source)
         if wanted or dtype != "float32":
             names, rows = source.named_rows("fastest_near", [name, dtype, wanted])
         else:

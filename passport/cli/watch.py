@@ -39,7 +39,7 @@ def watch(
     context = multiprocessing.get_context("spawn")
     joined = context.Event()
     work = store, address, load_panel(panel), every_s, max_percent / 100, joined
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _exit_on_sigterm()
     while True:
         child = context.Process(target=_work, args=work, daemon=True)
         child.start()
@@ -51,6 +51,10 @@ def watch(
             raise typer.Exit(max(child.exitcode or 1, 1))
         _say(f"trying again in {_RETRY_S} s")
         time.sleep(_RETRY_S)
+
+
+def _exit_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 def _say(message: str) -> None:
@@ -69,9 +73,7 @@ def _work(
             watcher = Watcher(head, panel, Schedule(every_s, share), _say)
             watcher.call_roll(time.time())  # so that a store that cannot be written ends it at once
             joined.set()
-            signal.signal(
-                signal.SIGTERM, lambda *_: sys.exit(0)
-            )  # Ray's handler prints a stack, as for a crash
+            _exit_on_sigterm()  # Ray's handler prints a stack, as for a crash
             try:
                 watcher.run()
             except Exception as error:

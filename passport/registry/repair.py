@@ -69,11 +69,9 @@ def _fault_of(folder: Folder, name: str, table: str) -> Fault | None:
         if folder.exists(name):
             return Fault(name, error.args[1])
         return Fault(name, "it is missing") if table else None  # the others go in the normal course of things
-    return (
-        Fault(name, f"it does not have the columns of {table}")
-        if table and columns != schema(table).names
-        else None
-    )
+    if table and columns != schema(table).names:
+        return Fault(name, f"it does not have the columns of {table}")
+    return None
 
 
 def try_writing(store: Store) -> None:
