@@ -82,7 +82,7 @@ def peak_bytes(work):
 def sweeps(home):
     os.environ |= {"TMPDIR": str(home), "CUPY_CACHE_DIR": str(home / "cupy")}  # no kernel is compiled yet
     import passport
-    from passport.cluster.connect import connect
+    from passport.cluster.runtime.connect import connect
     from passport.cost import Curve
     from passport.model.classes import CLASSES
 

@@ -33,7 +33,7 @@ class Worker:
         if on_gpu:
             import cupy
 
-            from passport.cluster.transfers import Transfers
+            from passport.cluster.lanes.transfers import Transfers
 
             self.resident = {}
             self.copies = {"stock": cupy.asarray, "ours": Transfers(cupy, 6).upload}

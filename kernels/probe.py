@@ -13,7 +13,7 @@ from passport.kernels import catalogue, gpus, timing
 from passport.kernels.backend import Call, Run, Session
 from passport.kernels.buffers import DeviceBuffers, HostBuffers, data_bytes, output_bytes
 from passport.kernels.catalogue import Planned, describe_failure
-from passport.kernels.company import Company
+from passport.kernels.contention import Contention
 from passport.kernels.host import cpu_health, free_memory_bytes
 from passport.kernels.verify import Reference
 from passport.model.classes import CLASSES
@@ -184,20 +184,20 @@ class Prober:
         return np.asarray(session.get(own))
 
     def _time_all(self, checked: list[_Checked]) -> Iterator[Progress]:
-        company = Company(self._device)
+        contention = Contention(self._device)
         for done, series in timing.sample([entry.series for entry in checked], self._panel.budget_s):
             if time.monotonic() > self._stop_at:
                 break
-            company.glance()
+            contention.glance()
             yield 0.5 + done / 2, series.label
-        load = company.outside_load()
+        load = contention.outside_load()
         self._health = cpu_health() if self._device.cores else gpus.health(self._device.device_id)
         for entry in checked:
             if entry.series.error:
                 reason = describe_failure(entry.series.error)
                 self._results[entry.cell] = Measurement(entry.cell, "failed", reason)
             elif len(entry.series.samples) >= timing.MIN_ROUNDS:
-                self._results[entry.cell] = _measured(entry, company.crowds(load, entry.cell.threads))
+                self._results[entry.cell] = _measured(entry, contention.crowds(load, entry.cell.threads))
 
 
 def _measured(entry: _Checked, shared: bool) -> Measurement:

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from passport.cluster.check import check as check
-    from passport.cluster.fleet import Fleet as Fleet
-    from passport.cluster.options import label_selector as label_selector
-    from passport.cluster.options import ray_options as ray_options
-    from passport.cluster.sweep import sweep as sweep
-    from passport.cluster.task import task as task
+    from passport.cluster.fleet.executor import Fleet as Fleet
+    from passport.cluster.fleet.ray_options import label_selector as label_selector
+    from passport.cluster.fleet.ray_options import ray_options as ray_options
+    from passport.cluster.probing.check import check as check
+    from passport.cluster.probing.sweep import sweep as sweep
+    from passport.cluster.tasks.task import task as task
     from passport.estimates import estimate as estimate
     from passport.estimates import matmul_model as matmul_model
     from passport.kernels.declare import kernel as kernel
@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 # Loaded on first use: Ray, numba and CuPy each take longer to import than a query takes to run.
 _HOMES = {
-    "Fleet": "cluster.fleet",
+    "Fleet": "cluster.fleet.executor",
     "PassportError": "model.errors",
     "Store": "store",
     "Workload": "kernels.workloads",
-    "check": "cluster.check",
+    "check": "cluster.probing.check",
     "estimate": "estimates",
     "kernel": "kernels.declare",
     "kernel_class": "kernels.declare",
-    "label_selector": "cluster.options",
+    "label_selector": "cluster.fleet.ray_options",
     "matmul_model": "estimates",
-    "ray_options": "cluster.options",
-    "sweep": "cluster.sweep",
-    "task": "cluster.task",
+    "ray_options": "cluster.fleet.ray_options",
+    "sweep": "cluster.probing.sweep",
+    "task": "cluster.tasks.task",
 }
 _SUBPACKAGES = ("cost", "drift", "kernels", "model", "placement")
 __all__ = list(_HOMES)

@@ -20,7 +20,7 @@ from passport.model.errors import PassportError
 from passport.model.settings import setting
 
 if TYPE_CHECKING:
-    from passport.cluster.diagnosis import Diagnosis
+    from passport.cluster.nodes.diagnosis import Diagnosis
 
 
 def doctor(
@@ -30,15 +30,16 @@ def doctor(
     format: FormatOption = Format.table,
 ) -> None:
     """Check the cluster, each node's software and the store, and say how to fix each fault."""
-    from passport.cluster import connect, diagnosis
+    from passport.cluster.nodes import diagnosis
+    from passport.cluster.runtime import connect
     from passport.kernels import software
 
     found: list[Diagnosis] = []
-    desk = None
+    service = None
     with ExitStack() as stack:
         if address := setting("address", address) or connect.local_address():
             try:
-                desk = stack.enter_context(cluster_head(store, address))
+                service = stack.enter_context(cluster_head(store, address))
                 found += diagnosis.of_nodes()
             except PassportError as error:
                 advice = (
@@ -51,22 +52,22 @@ def doctor(
             found.append(
                 diagnosis.Diagnosis("cluster", "ok", "none is named or running: a sweep starts its own Ray")
             )
-        if desk is None:
+        if service is None:
             found += diagnosis.of_setup(software.inspect())
-        found += _store(desk or stack.enter_context(writing(store, None)), fix)
+        found += _store(service or stack.enter_context(writing(store, None)), fix)
     print_rows(diagnosis.Diagnosis._fields, found, format)
     if any(each.status == "fault" for each in found):
         raise typer.Exit(FOUND_TROUBLE)
 
 
-def _store(desk: Any, fix: bool) -> Iterator["Diagnosis"]:
-    from passport.cluster.diagnosis import Diagnosis
+def _store(service: Any, fix: bool) -> Iterator["Diagnosis"]:
+    from passport.cluster.nodes.diagnosis import Diagnosis
 
     try:
-        place = ":".join(desk.ask("location"))
-        count, faults = desk.ask("apply", "repair.find_faults")
+        place = ":".join(service.ask("location"))
+        count, faults = service.ask("apply", "repair.find_faults")
         if fix and faults:
-            home = desk.ask("apply", "repair.set_aside", faults)
+            home = service.ask("apply", "repair.set_aside", faults)
             yield from (
                 Diagnosis("store", "note", f"{file} is set aside in {home}: {cause}")
                 for file, cause in faults
@@ -76,7 +77,7 @@ def _store(desk: Any, fix: bool) -> Iterator["Diagnosis"]:
             yield from (Diagnosis("store", "fault", f"{file}: {cause}", advice) for file, cause in faults)
         else:
             yield Diagnosis("store", "ok", f"{place}: {count} file(s), all whole")
-        desk.ask("apply", "repair.try_writing")
+        service.ask("apply", "repair.try_writing")
     except PassportError as error:
         advice = "check its permissions, free space or AWS_* variables, or name another with --store"
         yield Diagnosis("store", "fault", str(error), None if "upgrade" in str(error) else advice)

@@ -58,8 +58,8 @@ def _action(action: str, summary: str) -> Callable[..., None]:
         address: AskOption = None,
         format: FormatOption = Format.table,
     ) -> None:
-        with writing(store, address) as desk:
-            changes = desk.ask("act", action, device, reason or f"{action}, by hand")
+        with writing(store, address) as service:
+            changes = service.ask("act", action, device, reason or f"{action}, by hand")
         print_rows(("device_id", "previous", "state"), changes, format)
 
     command.__name__, command.__doc__ = action, summary

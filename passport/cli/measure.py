@@ -49,7 +49,7 @@ def sweep(
     chosen = choose_panel(panel, classes or [], parse_duration(deadline) if deadline else None)
     max_age_s = parse_duration(max_age) if max_age else MAX_AGE_S if stale else None
     with cluster_head(store, address) as head:
-        from passport.cluster.sweep import run_sweep
+        from passport.cluster.probing.sweep import run_sweep
 
         with live_progress() as progress:
             result = run_sweep(head, chosen, node or [], progress, max_age_s)
@@ -66,7 +66,7 @@ def sweep(
 
 def check(store: StoreOption = None, address: AskOption = None, format: FormatOption = Format.table) -> None:
     """Probe the devices that this process holds, and judge them against their past and their peers."""
-    from passport.cluster import check as checking
+    from passport.cluster.probing import check as checking
 
     with stdout_kept_for_rows():
         result = checking.check(store=store, address=address)

@@ -67,8 +67,8 @@ def stdout_kept_for_rows() -> Iterator[None]:
 def cluster_head(store: str | None, address: str | None) -> Iterator[Any]:
     """The registry actor."""
     with stdout_kept_for_rows():
-        from passport.cluster.connect import connect
-        from passport.cluster.head import head
+        from passport.cluster.nodes.head import head
+        from passport.cluster.runtime.connect import connect
 
         connect(address, quiet=True)
         with head(store) as actor:
@@ -103,14 +103,14 @@ def reading(store: str | None, address: str | None) -> Iterator[Any]:
 
 @contextmanager
 def writing(store: str | None, address: str | None) -> Iterator[Any]:
-    """The registry's desk: here and without Ray, unless an address is given."""
+    """The registry's service: here and without Ray, unless an address is given."""
     if address:
         with cluster_head(store, address) as actor:
             yield actor
     else:
-        from passport.registry.desk import Desk
+        from passport.registry.service import StoreService
 
-        yield Desk(store)
+        yield StoreService(store)
 
 
 def _announced(store: Any) -> Any:

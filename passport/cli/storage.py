@@ -36,8 +36,8 @@ def export(
     )
     if path.exists() and not force:
         raise UsageError(f"{path} exists: give another name, or --force")
-    with writing(store, address) as desk:
-        data, count = desk.ask("apply", "transfer.export", as_json, node, *ages_s)
+    with writing(store, address) as service:
+        data, count = service.ask("apply", "transfer.export", as_json, node, *ages_s)
     write_file(path, data)
     note(f"Wrote {count} passport(s) to {path}.")
 
@@ -48,8 +48,8 @@ def import_(path: PathArgument, store: StoreOption = None, address: AskOption = 
     from passport.registry.transfer import MAX_BYTES
 
     as_json, data = _is_json(path), read_bytes(path, MAX_BYTES)
-    with writing(store, address) as desk:
-        added, known = desk.ask("apply", "transfer.import_", str(path), data, as_json)
+    with writing(store, address) as service:
+        added, known = service.ask("apply", "transfer.import_", str(path), data, as_json)
     note(f"Added {added} passport(s); {known} were there already.")
 
 
@@ -61,7 +61,7 @@ def prune(
 ) -> None:
     """Delete old sweeps for good. Verdicts, findings and baselines stay."""
     older_s = parse_duration(older_than)
-    with writing(store, address) as desk:
-        gone, kept = desk.ask("apply", "repair.prune", older_s, dry_run)
+    with writing(store, address) as service:
+        gone, kept = service.ask("apply", "repair.prune", older_s, dry_run)
     rest = f" {kept} old one(s) stay: they hold the newest passport of a device in use." * bool(kept)
     note(f"{'Would delete' if dry_run else 'Deleted'} {gone} sweep(s).{rest}")

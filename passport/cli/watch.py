@@ -30,7 +30,7 @@ def watch(
     address: AddressOption = None,
 ) -> None:
     """Sweep idle devices on a schedule, until stopped."""
-    from passport.cluster.connect import local_address
+    from passport.cluster.runtime.connect import local_address
     from passport.model.panel import load_panel
 
     every_s = parse_duration(setting("every", every) or "1h")
@@ -64,7 +64,7 @@ def _say(message: str) -> None:
 def _work(
     store: str | None, address: str | None, panel: Any, every_s: float, share: float, joined: Any
 ) -> None:
-    from passport.cluster.watch import Schedule, Watcher
+    from passport.cluster.probing.watch import Schedule, Watcher
 
     threading.Thread(target=_follow_parent, daemon=True).start()
     try:

@@ -2,7 +2,7 @@ import sys
 
 import ray
 
-from passport.cluster.watch import Schedule
+from passport.cluster.probing.watch import Schedule
 from tests.clusters import Cluster, eventually
 from tests.passports import column
 from tests.servers import running

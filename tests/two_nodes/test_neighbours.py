@@ -9,7 +9,7 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import passport
-from passport.cluster import remote
+from passport.cluster.runtime import remote
 from tests.clusters import eventually
 from tests.panels import TINY
 

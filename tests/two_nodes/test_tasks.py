@@ -14,8 +14,8 @@ import pytest
 import ray
 
 import passport
-from passport.cluster.page_locks import PageLocks
-from passport.cluster.resolver import _arrays_among
+from passport.cluster.fleet.ref_watcher import _arrays_among
+from passport.cluster.lanes.page_locks import PageLocks
 from passport.model.errors import PlacementError
 from tests.clusters import eventually
 from tests.two_nodes.conftest import needs_x86

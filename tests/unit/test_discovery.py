@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from passport.cluster import describe
+from passport.cluster.nodes import describe
 from passport.kernels import gpus, host, software
-from passport.kernels.company import Company
+from passport.kernels.contention import Contention
 from passport.kernels.probe import Prober
 from passport.model.records import Device
 from tests.panels import TINY, panel
@@ -187,9 +187,11 @@ def test_a_competing_process_is_noticed():
     cpu = host.describe_cpu("n")
     rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in host.affinity()]
     try:
-        company = Company(cpu)
+        contention = Contention(cpu)
         time.sleep(0.6)
-        assert company.crowds(company.outside_load(), len(rivals)) and not company.crowds(0.1, len(rivals))
+        assert contention.crowds(contention.outside_load(), len(rivals)) and not contention.crowds(
+            0.1, len(rivals)
+        )
     finally:
         for rival in rivals:
             rival.kill()

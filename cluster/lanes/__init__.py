@@ -1,0 +1,1 @@
+"""What runs in a lane's own process."""

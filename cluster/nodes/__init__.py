@@ -1,0 +1,1 @@
+"""Describing nodes, and the head's registry."""

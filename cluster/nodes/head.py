@@ -1,0 +1,55 @@
+"""The registry actor. It runs on the head, so the store's path is the head's."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from passport.cluster.nodes.demand import ClusterState, read_state
+from passport.cluster.runtime.connect import is_client, live_nodes
+from passport.cluster.runtime.remote import Remote
+from passport.model.settings import setting, store_path
+from passport.registry.service import StoreService
+from passport.store import Store
+
+StorePath = str | os.PathLike[str] | Store | None
+_RESTARTS = 10
+_ON_PURPOSE = (1, 3, 4)  # of Ray's reasons for a node's end: shut down, preempted, idle
+
+
+class Head(StoreService):
+    def cluster_state(self) -> ClusterState:
+        return read_state()
+
+
+def head_node() -> dict[str, Any]:
+    nodes = list(live_nodes().values())
+    return next((node for node in nodes if "node:__internal_head__" in node["Resources"]), nodes[0])
+
+
+def scaled_down_nodes() -> list[str]:
+    return [
+        node["NodeID"] for node in ray.nodes() if not node["Alive"] and node.get("DeathReason") in _ON_PURPOSE
+    ]
+
+
+def start_head(store: StorePath) -> Remote:
+    """Should it die, Ray starts it again and repeats the calls under way, which is safe for all of them."""
+    node = head_node()
+    path = store.path if isinstance(store, Store) else setting("store", store)
+    if not is_client() and node["NodeManagerHostname"] == socket.gethostname() and path:
+        path = store_path(path)  # relative to this program's folder, not to the actor's
+    retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
+    return Remote(Head, str(path) if path else None, where=node["NodeID"], environment={}, **retries)
+
+
+@contextmanager
+def head(store: StorePath) -> Iterator[Remote]:
+    actor = start_head(store)
+    try:
+        yield actor
+    finally:
+        actor.kill()

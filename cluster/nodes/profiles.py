@@ -1,0 +1,35 @@
+"""The stored passports of live devices."""
+
+import dataclasses
+
+from passport.cluster.runtime.remote import Remote
+from passport.cost import Profile, profiles_of
+from passport.model.nodes import Node
+
+
+def load_profiles(registry: Remote) -> dict[str, Profile]:
+    return profiles_of(*registry.ask("read", "profile_tables", []))
+
+
+def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:
+    """A profile for each of the node's devices. One with no passport borrows from its like, if it has any."""
+    profiles = []
+    for device in node.devices:
+        profile = stored.get(device.device_id)
+        if profile is None:
+            kin = (device.device_model, device.driver_version)
+            lenders = next(
+                (p.lenders for p in stored.values() if (p.device_model, p.driver_version) == kin), ()
+            )
+            profile = Profile(device.device_id, device.device_kind, device.device_model, lenders=lenders)
+        profiles.append(
+            dataclasses.replace(
+                profile,
+                node=node.name,
+                ray_node_id=node.ray_node_id,
+                state=profile.live_state if device.device_id in stored else "unmeasured",
+                cores=device.cores or 1,
+                memory_bytes=device.memory_bytes or profile.memory_bytes,
+            )
+        )
+    return profiles

@@ -1,0 +1,137 @@
+"""A sweep's actor on one node: it reserves the devices, has each measured, and pushes the passport."""
+
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ray.util.placement_group import PlacementGroup
+
+from passport.cluster.nodes.describe import describe
+from passport.cluster.probing.prober import DeviceProber
+from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, release, reserved
+from passport.kernels import catalogue
+from passport.kernels.catalogue import unmeasured
+from passport.kernels.probe import Progress
+from passport.model.errors import PassportError
+from passport.model.nodes import Node
+from passport.model.panel import Panel
+from passport.model.records import Device, DeviceReport, Fingerprint, Passport, Status
+
+_LONGEST_STEP_S = 120  # one compilation, reference or run; longer is a hang
+_SOFT_LIMIT = 0.85  # a slow device stops by itself at this share of its time, and keeps what it has
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a node is to do."""
+
+    sweep_id: str
+    node: Node
+    device_ids: tuple[str, ...]
+    panel: Panel
+    roll_call: bool  # the other devices are to be listed as present
+    limit_s: float
+    caller: tuple[str, int]  # host and process: it may hold an idle context on a GPU
+
+
+@dataclass
+class _Held:
+    prober: Remote
+    reservation: PlacementGroup
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._progress: Progress = (0, "reserving devices")
+
+    def describe(self, ray_node: dict[str, Any]) -> Node:
+        return describe(ray_node)
+
+    def fingerprints(self, node: Node, panel: Panel) -> list[Fingerprint]:
+        return [
+            Fingerprint(
+                d, catalogue.library_versions(d.device_kind), [i.cell for i in catalogue.plan(panel, d).todo]
+            )
+            for d in node.devices
+        ]
+
+    def progress(self) -> Progress:
+        return self._progress
+
+    def sweep(self, order: Order, registry: Remote) -> Passport:
+        self._order = order
+        self._end = time.monotonic() + order.limit_s
+        # One at a time, as they share the host's memory and cores. GPUs first: idle, they cost the most.
+        devices = [d for d in reversed(order.node.devices) if d.device_id in order.device_ids]
+        reports = []
+        with ExitStack() as stack:
+            held, excuses = self._reserve(devices, stack)
+            cores = next((d.cores for d in devices if d.cores and d.device_id in held), 1)
+            for index, device in enumerate(devices):
+                if hold := held.get(device.device_id):
+                    reports.append(self._measure(device, hold.prober, cores, index, len(devices)))
+                    hold.prober.kill()
+                    release(hold.reservation)
+                else:
+                    reports.append(unmeasured(device, order.panel, *excuses[device.device_kind]))
+        others = [d for d in order.node.devices if order.roll_call and d not in devices]
+        reports += [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
+        passport = order.node.passport(order.sweep_id, reversed(reports))
+        registry.ask("push", passport)
+        return passport
+
+    def _reserve(
+        self, devices: list[Device], stack: ExitStack
+    ) -> tuple[dict[str, _Held], dict[str, tuple[Status, str]]]:
+        """The probers by device, and for each kind of device why some have none."""
+        node, panel = self._order.node, self._order.panel
+        wishes: list[tuple[Device | None, dict[str, float]]] = [
+            (d, {"CPU": d.cores}) for d in devices if d.cores
+        ]
+        if any(device.device_kind == "gpu" for device in devices):
+            wishes += [(None, {"GPU": 1})] * len(node.gpu_tokens)
+        asked = [(cpu, stack.enter_context(reserved(wish, node.ray_node_id))) for cpu, wish in wishes]
+        give_up = time.monotonic() + min(panel.reserve_s, self._order.limit_s / 3)
+        granted = []
+        for cpu, reservation in asked:
+            if not reservation.wait(max(give_up - time.monotonic(), 0.05)):
+                release(reservation)
+                continue
+            options: dict[str, Any] = {"num_cpus": cpu.cores} if cpu else {"num_gpus": 1}
+            prober = Remote(DeviceProber, "cpu" if cpu else "gpu", where=reservation, **options)
+            stack.callback(prober.kill)
+            granted.append((cpu, _Held(prober, reservation)))
+
+        busy: tuple[Status, str] = ("busy", "reserved by other work in Ray")
+        held, excuses = {}, {"cpu": busy, "gpu": busy}
+        for cpu, hold in granted:
+            try:
+                token = None if cpu else hold.prober.ask("gpu_token", timeout_s=self._order.limit_s / 3)
+                held[(cpu or node.devices[node.gpu_tokens[str(token)]]).device_id] = hold
+            except (PassportError, KeyError) as error:
+                excuses["gpu"] = ("failed", f"its prober did not start: {error}")
+        for device_id in held.keys() - self._order.device_ids:
+            release(held.pop(device_id).reservation)
+        return held, excuses
+
+    def _measure(self, device: Device, prober: Remote, cores: int, index: int, count: int) -> DeviceReport:
+        panel, (host, pid) = self._order.panel, self._order.caller
+        limit_s = (self._end - time.monotonic()) / (count - index)
+        end, doing = time.monotonic() + limit_s, "starting"
+        try:
+            excused = [pid] if host == socket.gethostname() else []
+            prober.ask("begin", device, panel, _SOFT_LIMIT * limit_s, cores, excused, timeout_s=limit_s)
+            while True:
+                step = prober.ask("advance", timeout_s=min(end - time.monotonic(), _LONGEST_STEP_S))
+                if isinstance(step, DeviceReport):
+                    return step
+                doing = step[1]
+                self._progress = (index + step[0]) / count, f"{device.device_kind}: {doing}"
+        except NoAnswerError:
+            return unmeasured(device, panel, "timeout", f"hung, or ran out of time, at: {doing}")
+        except ActorLostError:
+            return unmeasured(device, panel, "failed", f"the probe crashed at: {doing}")
+        except PassportError as error:
+            return unmeasured(device, panel, "failed", str(error))

@@ -1,0 +1,116 @@
+"""Before a job: probe the devices that this process already holds. It needs no Ray."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from passport.kernels import gpus, host, subprocess_probe
+from passport.model.panel import CHECK, Panel, load_panel
+from passport.model.records import Device, DeviceReport, Passport
+
+
+class DeviceCheck(NamedTuple):
+    device_id: str
+    device_model: str
+    status: str  # of the probe
+    state: str
+    compared: bool  # it has a past, or peers
+    ok: bool
+    message: str
+
+
+class CheckResult(NamedTuple):
+    """True if nothing is wrong."""
+
+    devices: list[DeviceCheck]
+    faults: list[str]  # of GPUs that cannot even be described
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults and all(device.ok for device in self.devices)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def check(*, store: Any = None, address: str | None = None) -> CheckResult:
+    """Probe this process's GPUs and a core, store the result, and judge it against history and peers."""
+    in_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    panel, name = load_panel(CHECK), host.node_name()
+    found, faults = _held_gpus(in_ray)
+    devices = [host.describe_cpu(name, 1), *found]
+    with ExitStack() as stack:
+        # At once only where each has a core to itself.
+        threads = stack.enter_context(
+            ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1)
+        )
+        probes = threads.map(subprocess_probe.probe, devices, [panel] * len(devices))
+        service = _service(stack, store, address, in_ray)
+        reports = list(probes)
+        outcomes = _store(service, name, panel, reports)
+        if suspects := [d for d in devices if outcomes[d.device_id].state == "suspect"]:
+            outcomes = _store(
+                service,
+                name,
+                panel,
+                list(threads.map(subprocess_probe.probe, suspects, [panel] * len(suspects))),
+            )
+    return CheckResult([_worded(report, outcomes[report.device.device_id]) for report in reports], faults)
+
+
+def _held_gpus(in_ray: bool) -> gpus.Inventory:
+    # Ray hides no GPU from a task that asked for none, and Train shows each worker those of its neighbours.
+    ray = sys.modules["ray"] if in_ray else None
+    if ray is None or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+        return gpus.discover()
+    tokens = set(map(str, ray.get_gpu_ids()))
+    visible, faults = gpus.discover() if tokens else ([], [])
+    return gpus.Inventory([gpu for token, gpu in gpus.by_token(visible).items() if token in tokens], faults)
+
+
+def _service(stack: ExitStack, store: Any, address: str | None, in_ray: bool) -> Any:
+    if in_ray or address:
+        from passport.cluster.nodes.head import head
+        from passport.cluster.runtime.connect import connect
+
+        connect(address, quiet=True)
+        return stack.enter_context(head(store))
+    from passport.registry.service import StoreService
+
+    return StoreService(store and os.fspath(getattr(store, "path", store)))
+
+
+def _store(service: Any, node: str, panel: Panel, reports: list[DeviceReport]) -> Any:
+    sweep = service.ask("open", panel.name, False)
+    described = tuple(report.model_copy(update={"device": _as_known(report.device)}) for report in reports)
+    service.ask("push", Passport(sweep_id=sweep.sweep_id, node=node, reports=described))
+    return service.ask("close", sweep.sweep_id, (), True)[1]
+
+
+def _as_known(device: Device) -> Device:
+    """This process's share of a CPU says nothing of the node's."""
+    unknown = dict.fromkeys(("cores", "cpu_quota", "memory_bytes") if device.cores else ())
+    return device.model_copy(update=unknown)
+
+
+def _worded(report: DeviceReport, outcome: Any) -> DeviceCheck:
+    shared = any(measurement.shared for measurement in report.measurements)
+    if outcome.state in ("suspect", "degraded", "quarantined"):
+        ok, message = False, outcome.reason or outcome.state
+    elif report.status != "ok":
+        ok, message = False, report.reason or report.status
+    elif shared:
+        ok, message = (
+            True,
+            "its results are right; another process used it meanwhile, so its speed was not judged",
+        )
+    elif not outcome.compared:
+        ok, message = True, "its results are right; there is no history and no peer to compare its speed with"
+    else:
+        ok, message = True, "its results are right, and its speed is as expected"
+    device = report.device
+    return DeviceCheck(
+        device.device_id, device.device_model, report.status, outcome.state, outcome.compared, ok, message
+    )

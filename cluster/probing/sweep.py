@@ -1,0 +1,289 @@
+"""A sweep, from the caller's side: all nodes at once, under one deadline."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import ray
+
+from passport.cluster.nodes.describe import offers_devices
+from passport.cluster.nodes.head import StorePath, head, scaled_down_nodes
+from passport.cluster.probing.agent import Agent, Order
+from passport.cluster.runtime.connect import connect, live_nodes
+from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, fetch, fetch_all, on_node
+from passport.kernels.catalogue import unmeasured
+from passport.model.errors import ClusterError, PassportError, StoreError, unknown
+from passport.model.nodes import SUFFIX_MARK, Node, name_apart
+from passport.model.outcome import Outcome, troubles_of
+from passport.model.panel import MAX_AGE_S, Panel, choose_panel, load_panel
+from passport.model.records import Passport, Status, SweepResult, Trouble
+
+OnProgress = Callable[[str, float, str], None]  # node, share done, what it is doing
+
+_DESCRIBE_S = 45
+_POLL_S = 0.5
+_REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
+
+
+def sweep(
+    panel: str | os.PathLike[str] | Panel | None = None,
+    *,
+    nodes: Iterable[str] | str = (),
+    classes: Iterable[str] | str = (),
+    store: StorePath = None,
+    address: str | None = None,
+    deadline_s: float | None = None,
+    stale: bool = False,
+    max_age_s: float = MAX_AGE_S,
+    progress: OnProgress | None = None,
+) -> SweepResult:
+    """Measure the cluster's devices and store their passports.
+
+    A node that cannot be measured raises nothing: it is listed in the result's `troubles`, as is a device
+    that is degraded. `stale` leaves out the devices whose passport still stands.
+    """
+    chosen = choose_panel(panel, _listed(classes), deadline_s)
+    connect(address)
+    with head(store) as registry:
+        return run_sweep(registry, chosen, _listed(nodes), progress, max_age_s if stale else None)
+
+
+def run_sweep(
+    registry: Remote,
+    panel: Panel,
+    names: list[str],
+    progress: OnProgress | None = None,
+    max_age_s: float | None = None,
+) -> SweepResult:
+    """With `max_age_s`, only of stale devices."""
+    with ExitStack() as stack:
+        run = _Sweep(registry, panel, progress, stack)
+        nodes, silent = run.describe()
+        nodes = run.select(nodes, names) if names else nodes
+        spared = (
+            ()
+            if max_age_s is None
+            else run.standing([n for n in nodes if n.ray_node_id not in silent], max_age_s)
+        )
+        return run.measure_and_confirm(nodes, silent, not names, spared)
+
+
+def probe_nodes(
+    registry: Remote,
+    nodes: list[Node],
+    spared: Collection[str] = (),
+    panel: Panel | None = None,
+    witnesses: Collection[Node] = (),
+) -> SweepResult:
+    """A sweep, by default a quick one, of nodes that have described themselves, less the `spared` devices.
+
+    `witnesses` are measured only along with a suspect: they tell whether the whole fleet has changed.
+    """
+    with ExitStack() as stack:
+        run = _Sweep(registry, panel or load_panel("quick"), None, stack)
+        return run.measure_and_confirm(nodes, {}, False, spared, witnesses)
+
+
+def roll_call(registry: Remote) -> SweepResult:
+    """Note which devices are there, and measure none."""
+    with ExitStack() as stack:
+        run = _Sweep(registry, load_panel("quick").model_copy(update={"name": "roll call"}), None, stack)
+        nodes, silent = run.describe()
+        return run.measure(nodes, silent, True, {d.device_id for node in nodes for d in node.devices})[0]
+
+
+def _listed(names: Iterable[str] | str) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class _Sweep:
+    def __init__(self, registry: Remote, panel: Panel, progress: OnProgress | None, stack: ExitStack) -> None:
+        self._registry = registry
+        self._panel = panel
+        self._progress = progress
+        self._stack = stack
+        self._end = time.monotonic() + panel.deadline_s
+        self._ray_nodes = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
+        self._agents: dict[str, Remote] = {}
+
+    def _agent(self, node_id: str) -> Remote:
+        if node_id not in self._agents:
+            self._agents[node_id] = Remote(Agent, where=node_id, max_concurrency=2)
+            self._stack.callback(self._agents[node_id].kill)
+        return self._agents[node_id]
+
+    def measure_and_confirm(
+        self,
+        nodes: list[Node],
+        silent: dict[str, PassportError],
+        whole_cluster: bool,
+        spared: Collection[str],
+        witnesses: Collection[Node] = (),
+    ) -> SweepResult:
+        """Suspect devices are measured again at once, in a sweep of their own."""
+        result, outcomes = self.measure(nodes, silent, whole_cluster, spared)
+        probed = [
+            r.device.device_id for p in result.passports for r in p.reports if r.status in ("ok", "wrong")
+        ]
+        suspects = {
+            id_: outcomes[id_] for id_ in probed if id_ in outcomes and outcomes[id_].state == "suspect"
+        }
+        classes = {name for outcome in suspects.values() for name in outcome.classes}
+        if classes := classes & {probe.kernel_class for probe in self._panel.probes}:
+            self._panel = self._panel.only(classes).model_copy(update={"name": "confirm"})
+            self._end = time.monotonic() + self._panel.deadline_s
+            again = [node for node in nodes if any(d.device_id in suspects for d in node.devices)]
+            sound = {d.device_id for node in again for d in node.devices} - suspects.keys()
+            outcomes = self.measure([*again, *witnesses], {}, False, sound)[1]
+        seen = [r.device.device_id for passport in result.passports for r in passport.reports]
+        return result.model_copy(update={"troubles": (*result.troubles, *troubles_of(outcomes, seen))})
+
+    def measure(
+        self,
+        nodes: list[Node],
+        silent: dict[str, PassportError],
+        whole_cluster: bool,
+        spared: Collection[str],
+    ) -> tuple[SweepResult, dict[str, Outcome]]:
+        self._passports: list[Passport] = []
+        self._troubles: list[Trouble] = []
+        self._roll_call, ask = whole_cluster, self._registry.ask
+        for node in nodes:
+            self._agent(node.ray_node_id)
+        host, path = ask("location")
+        self._sweep_id = ask("open", self._panel.name, whole_cluster, self._panel.own_classes()).sweep_id
+        try:
+            if not nodes:
+                self._troubles.append(
+                    Trouble(node=host, status="not_probed", reason="no node offers a CPU or GPU")
+                )
+            self._probe([node for node in nodes if node.ray_node_id not in silent], spared)
+            for node in nodes:
+                if node.ray_node_id in silent:
+                    self._give_up(node, silent[node.ray_node_id])
+        except BaseException:
+            with suppress(PassportError):  # the next sweep would publish it too
+                ask("close", self._sweep_id, tuple(self._troubles), False)
+            raise
+        gone = scaled_down_nodes() if whole_cluster else []
+        closed, outcomes = ask("close", self._sweep_id, tuple(self._troubles), True, gone)
+        passports = tuple(self._passports)
+        return SweepResult(**dict(closed), store_host=host, store_path=path, passports=passports), outcomes
+
+    def standing(self, nodes: list[Node], max_age_s: float) -> set[str]:
+        """The devices whose passport still stands."""
+        asked = {
+            n.ray_node_id: self._agent(n.ray_node_id).send("fingerprints", n, self._panel) for n in nodes
+        }
+        # Probing a node that gives no answer will tell what is wrong.
+        prints = [each for own in fetch_all(asked, _DESCRIBE_S)[0].values() for each in own]
+        stale = self._registry.ask("apply", "passports.stale_devices", prints, max_age_s)
+        for node in nodes if self._progress else ():
+            for device in node.devices:
+                reason = stale.get(device.device_id)
+                self._progress(device.device_id, 1, f"stale: {reason}" if reason else "its passport stands")  # type: ignore[misc]
+        return {each.device.device_id for each in prints} - stale.keys()
+
+    def describe(self) -> tuple[list[Node], dict[str, PassportError]]:
+        """All nodes, and why some of them did not answer."""
+        asked = {id_: self._agent(id_).send("describe", node) for id_, node in self._ray_nodes.items()}
+        nodes, silent = fetch_all(asked, min(_DESCRIBE_S, self._panel.deadline_s / 2))
+        name = "{NodeManagerHostname} ({NodeManagerAddress}, Ray node {NodeID:.8})"
+        strangers = [
+            self._registry.ask("apply", "passports.last_description", id_)
+            or Node(name=name.format(**self._ray_nodes[id_]), ray_node_id=id_, devices=())
+            for id_ in silent
+        ]
+        return [*name_apart(nodes.values(), strangers), *strangers], silent
+
+    def select(self, nodes: list[Node], names: list[str]) -> list[Node]:
+        def aliases(node: Node) -> set[str]:
+            address = self._ray_nodes[node.ray_node_id]["NodeManagerAddress"]
+            return {node.name, node.name.partition(SUFFIX_MARK)[0], node.ray_node_id, address}
+
+        for name in names:
+            if not any(name in aliases(node) for node in nodes):
+                raise unknown("node", name, (node.name for node in nodes))
+        return [node for node in nodes if aliases(node).intersection(names)]
+
+    def _probe(self, nodes: list[Node], spared: Collection[str]) -> None:
+        left_s = self._end - time.monotonic()
+        limit_s, caller = max(left_s - _REPORTING_S, left_s / 2), (socket.gethostname(), os.getpid())
+        running = {}
+        for node in nodes:
+            self._troubles += [
+                Trouble(node=node.name, status="failed", reason=fault) for fault in node.faults
+            ]
+            ids = tuple(device.device_id for device in node.devices if device.device_id not in spared)
+            order = Order(self._sweep_id, node, ids, self._panel, self._roll_call, limit_s, caller)
+            running[self._agents[node.ray_node_id].send("sweep", order, self._registry)] = node
+        polls: dict[str, Any] = {}
+        while running:
+            done, _ = ray.wait(list(running), num_returns=1, timeout=_POLL_S)
+            late = time.monotonic() > self._end
+            for answer in (
+                list(running) if late else ray.wait(list(running), num_returns=len(running), timeout=0)[0]
+            ):
+                node = running.pop(answer)
+                try:
+                    self._accept(fetch(answer, 0))
+                except StoreError:
+                    raise
+                except PassportError as error:
+                    self._give_up(node, error)
+            if self._progress and not done:
+                self._poll(running.values(), polls, self._progress)
+
+    def _poll(self, nodes: Iterable[Node], polls: dict[str, Any], report: OnProgress) -> None:
+        """Never waits, and keeps one question open for each node: a frozen one must not hold up the rest."""
+        for node in nodes:
+            try:
+                if node.name in polls:
+                    report(node.name, *fetch(polls[node.name], 0))
+            except ClusterError:
+                continue
+            polls[node.name] = self._agents[node.ray_node_id].send("progress")
+
+    def _accept(self, passport: Passport) -> None:
+        self._passports.append(passport)
+        troubles = [
+            Trouble(node=passport.node, device_id=r.device.device_id, status=r.status, reason=r.reason or "")
+            for r in passport.reports
+            if r.status != "ok" and (r.measurements or r.status != "not_probed")
+        ]
+        self._troubles += troubles
+        if self._progress:
+            self._progress(passport.node, 1, troubles[0].status if troubles else "done")
+
+    def _give_up(self, node: Node, error: PassportError) -> None:
+        """Write the passport that a node could not."""
+        self._agents[node.ray_node_id].kill()
+        status: Status = "timeout" if isinstance(error, NoAnswerError) else "failed"
+        reason, present = str(error), True
+        if isinstance(error, NoAnswerError):
+            reason = "the node gave no answer before the deadline"
+        elif isinstance(error, ActorLostError):
+            present = _responds(node.ray_node_id)
+            reason = "the sweep's process on the node died" if present else "the node died"
+        if not node.devices:
+            self._troubles.append(Trouble(node=node.name, status=status, reason=reason))
+            return
+        reports = (
+            unmeasured(device, self._panel, status, reason, present=present) for device in node.devices
+        )
+        passport = node.passport(self._sweep_id, reports)
+        self._registry.ask("push", passport)
+        self._accept(passport)
+
+
+def _responds(node_id: str) -> bool:
+    """Ray takes 15 s to mark a node dead."""
+    options: dict[str, Any] = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": on_node(node_id)}
+    echo = ray.remote(**options)(lambda: True)
+    try:
+        return fetch(echo.remote(), 3)
+    except ClusterError:
+        return False

@@ -1,0 +1,1 @@
+"""Connecting to Ray, and its actors and reservations."""

@@ -1,0 +1,1 @@
+"""Task declarations, and what passes between a Fleet and its lanes."""
