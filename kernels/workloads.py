@@ -126,7 +126,8 @@ def _walks(problem: Problem) -> Iterator[Piece]:
 
 def _fft(problem: Problem, x: Array) -> Array:
     wide = widen(x)
-    return np.fft.fft(wide, out=wide)
+    # In place saves memory, but NumPy 1 cannot.
+    return np.fft.fft(wide) if np.__version__.startswith("1.") else np.fft.fft(wide, out=wide)
 
 
 def _matmul_bound(problem: Problem) -> float:

@@ -48,7 +48,7 @@ def current_tracks(database: Database) -> Any:
     ordered = [batch for batch, _ in database.run(named_query("batches")).fetchall() if batch in batches]
     accepts = database.run(_ACCEPTS).fetchall()
     with database.with_tail(ordered) as view:
-        for chunk in _chunks(view.connection.sql(view.prepare(named_query("readings"))).to_arrow_reader()):
+        for chunk in _chunks(view.stream(named_query("readings"))):
             key, at, value, threads, device = (column.to_numpy() for column in chunk.columns)
             tracks = tracking.advance(
                 tracks,

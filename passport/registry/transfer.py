@@ -79,8 +79,10 @@ def export(
 
 
 def _rows(table: pa.Table) -> Iterator[dict[str, Any]]:
+    maps = [field.name for field in table.schema if pa.types.is_map(field.type)]  # they come as pairs
     for batch in table.to_batches(1000):
-        yield from batch.to_pylist(maps_as_pydicts="strict")
+        for row in batch.to_pylist():
+            yield row | {name: dict(row[name]) for name in maps if row[name] is not None}
 
 
 def _plain(value: Any) -> Any:

@@ -145,6 +145,11 @@ class Database:
     def table(self, query: str, *parameters: object) -> "pa.Table":
         return self.connection.sql(self.prepare(query), params=parameters or None).to_arrow_table()
 
+    def stream(self, query: str) -> "pa.RecordBatchReader":
+        result = self.connection.sql(self.prepare(query))
+        # DuckDB 1.5 added the first name and deprecated the second.
+        return result.to_arrow_reader() if hasattr(result, "to_arrow_reader") else result.fetch_arrow_reader()
+
     def scan(self, names: Iterable[str]) -> str:
         names = list(names)
         paths = self.folder.local(names)

@@ -5,10 +5,13 @@ WITH listed AS (
         active AND kind <> 'speedup' AS alarm
     FROM drift JOIN (SELECT device_id, state FROM standing) USING (device_id)
     WHERE active OR $1 OR epoch(now()) - epoch(resolved_at) < 30 * 86400
+),
+combined AS (
+    FROM listed
+    UNION ALL BY NAME
+    SELECT node, device_id, state, state AS kind, reason AS cause, true AS active, state <> 'suspect' AS alarm
+    FROM devices ANTI JOIN (FROM listed WHERE alarm) USING (device_id)
+    WHERE state IN ('suspect', 'degraded', 'quarantined')
 )
-FROM listed
-UNION ALL BY NAME
-SELECT node, device_id, state, state AS kind, reason AS cause, true AS active, state <> 'suspect' AS alarm
-FROM devices ANTI JOIN (FROM listed WHERE alarm) USING (device_id)
-WHERE state IN ('suspect', 'degraded', 'quarantined')
+FROM combined
 ORDER BY alarm DESC, active DESC, state = 'quarantined' DESC, kind = 'vanished' DESC, ratio DESC NULLS LAST, device_id, kernel_class
