@@ -2,9 +2,10 @@ PYTHON ?= python3
 # cuda12 or cuda13, as the NVIDIA driver says; empty without one.
 EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/cuda\1/p')
 BIN := .venv/bin
+OLDEST := .venv/oldest
 comma := ,
 
-.PHONY: sweep test lint dev
+.PHONY: sweep test test-slow test-oldest lint dev oldest
 
 sweep: .venv/installed-run$(EXTRAS)
 	$(BIN)/passport sweep --panel quick
@@ -20,6 +21,14 @@ test-%:
 test-slow: dev
 	$(BIN)/python -m pytest -q -m slow
 
+# A sweep, queries and a Fleet, with every dependency at its floor in pyproject.toml.
+test-oldest: oldest
+	$(OLDEST)/bin/python -m pytest -q -m 'not slow' \
+		tests/unit/test_views.py tests/unit/test_transfer.py tests/unit/test_drift.py tests/unit/test_kernels.py \
+		tests/unit/test_durability.py::test_every_released_format_opens_whole \
+		tests/cluster/test_starting.py::test_a_fleet_with_no_passports_sweeps_first \
+		tests/two_nodes/test_executor.py tests/two_nodes/test_tasks.py
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,6 +36,8 @@ lint: dev
 	$(BIN)/lint-imports
 
 dev: .venv/installed-dev$(EXTRAS)
+
+oldest: $(OLDEST)/installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -37,6 +48,14 @@ $(BIN)/python:
 
 .venv/installed-dev$(EXTRAS): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]'
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv --clear $(OLDEST)
+	$(BIN)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+		< $< | sed 's/>=/==/' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install -q -r $(OLDEST)/floors.txt -e . \
+		'ray[default,client]' hypothesis pandas pytest pytest-timeout
 	touch $@
 
 configs/ray-token:
