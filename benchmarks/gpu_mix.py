@@ -1,21 +1,25 @@
 """Mixed classes and sizes on a machine with a GPU, against policies on plain Ray actors.
 
-python -m benchmarks.gpu_mix [--mix main|other] [--inputs own|shared] [--rounds N]
+python -m benchmarks.gpu_mix [--mix main|other] [--inputs own|shared] [--rounds N] [--only-fleet]
 """
 
 import argparse
 import os
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-
-import numpy as np
+from statistics import mean, median
 
 from benchmarks import harness
-from benchmarks.workloads import CLASS_OF, MIXES, axpb, elements, gemm, mixed
+from benchmarks.workloads import CLASS_OF, MIXES, axpb, check, elements, gemm, mixed, noise, own_input, scales
 
 SHARED_ELEMENTS = 2**26
 EACH = {"own": 24, "shared": 40}
+TARGETS = {"own": 2.5, "shared": 1.5}
+# How a peer gets an input to the GPU. No copy beats one that is already there.
+COPIES = {"own": ("stock copies", "our copies"), "shared": ("resident",)}
+FLEET = "Passport"
 
 
 def on_part(body):
@@ -27,7 +31,7 @@ def on_part(body):
 
 
 class Worker:
-    """A peer's actor. `copy` is how it gets an input to the GPU."""
+    """A peer's actor."""
 
     def __init__(self, on_gpu):
         if on_gpu:
@@ -35,113 +39,162 @@ class Worker:
 
             from passport.cluster.lanes.transfers import Transfers
 
-            self.resident = {}
-            self.copies = {"stock": cupy.asarray, "ours": Transfers(cupy, 6).upload}
+            self.resident = None
+            self.copies = {"stock copies": cupy.asarray, "our copies": Transfers(cupy, 6).upload}
 
     def run(self, body, x, size, copy=None):
-        part = slice(elements(body, size))
+        """The result, and the seconds that it took."""
+        began, part = time.perf_counter(), slice(elements(body, size))
         if copy == "resident":
-            if x.ctypes.data not in self.resident:
-                self.resident = {x.ctypes.data: self.copies["stock"](x)}
-            return body(self.resident[x.ctypes.data][part])
-        return body(self.copies[copy](x[part]) if copy else x[part])
+            if self.resident is None:
+                self.resident = self.copies["stock copies"](x)
+            x = self.resident[part]
+        else:
+            x = self.copies[copy](x[part]) if copy else x[part]
+        return body(x), time.perf_counter() - began
 
 
-def run_on_actors(cpus, gpu, choose, copy, tasks, refs):
-    """`choose` gives a task's queue: "cpu", "gpu" or "any". A free actor takes the next that it may."""
-    import ray
+class Peers:
+    """Plain Ray actors, and ways to deal the tasks out to them. Each way returns `Worker.run`'s answers."""
 
-    queues = {"cpu": deque(), "gpu": deque(), "any": deque()}
-    for number, task in enumerate(tasks):
-        queues[choose(*task)].append(number)
-    running, results = {}, [None] * len(tasks)
+    def __init__(self, cores, tasks, refs, *, with_gpu):
+        import ray
 
-    def feed(actor):
-        if queue := queues["gpu" if actor is gpu else "cpu"] or queues["any"]:
-            number = queue.popleft()
-            body, size = tasks[number]
-            running[actor.run.remote(body, refs[number], size, copy if actor is gpu else None)] = (
-                actor,
-                number,
-            )
+        # They reserve nothing, to stay warm beside the Fleet. Only one side works at a time.
+        worker = ray.remote(Worker)
+        one_thread = {"env_vars": {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}}
+        self.cpus = [worker.options(num_cpus=0, runtime_env=one_thread).remote(False) for _ in range(cores)]
+        self.gpu = worker.options(num_cpus=0).remote(True) if with_gpu else None
+        self.actors = [*self.cpus, self.gpu] if with_gpu else self.cpus
+        self.tasks, self.refs = tasks, refs
+        ray.get([actor.__ray_ready__.remote() for actor in self.actors])
 
-    for actor in (gpu, gpu, *cpus):  # two for the GPU, so that it never waits for the driver
-        feed(actor)
-    while running:
-        (done,), _ = ray.wait(list(running))
-        actor, number = running.pop(done)
-        results[number] = ray.get(done)
-        feed(actor)
-    return results
+    def send(self, actor, number, copy):
+        body, size = self.tasks[number]
+        return actor.run.remote(body, self.refs[number], size, copy if actor is self.gpu else None)
 
+    def by_queue(self, choose, copy=None):
+        """`choose` gives a task's queue: "cpu", "gpu" or "any". A free actor takes the next that it may."""
+        import ray
 
-def peers(cpus, gpu, copy, tasks, refs):
-    """Warms the actors up, and learns which device is fastest at each sort of task."""
-    import ray
+        queues = {"cpu": deque(), "gpu": deque(), "any": deque()}
+        for number, task in enumerate(self.tasks):
+            queues[choose(*task)].append(number)
+        running, answers = {}, [None] * len(self.tasks)
 
-    fastest = {}
-    for (body, size), ref in dict(zip(tasks, refs, strict=True)).items():
-        calls = {"cpu": (cpus[0], None), "gpu": (gpu, copy)}
-        ray.get([actor.run.remote(body, ref, size, how) for actor, how in calls.values()])
-        times = {
-            k: harness.timed(ray.get, a.run.remote(body, ref, size, h))[0] for k, (a, h) in calls.items()
+        def feed(actor):
+            if queue := queues["any"] if actor is self.gpu else queues["cpu"] or queues["any"]:
+                number = queue.popleft()
+                answers[number] = self.send(actor, number, copy)
+                running[answers[number]] = actor
+
+        for actor in (self.gpu, self.gpu, *self.cpus):  # two for the GPU, so that it seldom waits
+            feed(actor)
+        for number in queues["gpu"]:  # no other actor may take these, so they need not be held back
+            answers[number] = self.send(self.gpu, number, copy)
+        while running:
+            (done,), _ = ray.wait(list(running))
+            feed(running.pop(done))
+        return ray.get(answers)
+
+    def by_earliest_finish(self, cpu_s, gpu_s, copy):
+        """Binds each task, as it is submitted, to the actor where it would end soonest."""
+        import ray
+
+        loads_s, answers = [0.0] * len(self.actors), []
+        for number, task in enumerate(self.tasks):
+            ends_s = [load_s + cpu_s[task] for load_s in loads_s[:-1]] + [loads_s[-1] + gpu_s[task]]
+            best = ends_s.index(min(ends_s))
+            loads_s[best] = ends_s[best]
+            answers.append(self.send(self.actors[best], number, copy))
+        return ray.get(answers)
+
+    def all_cpu(self):
+        return self.by_queue(lambda *_: "cpu")
+
+    def policies(self, copy, cpu_answers):
+        """Warms the GPU up, and learns what each sort of task costs on a device that is kept busy."""
+        all_gpu = partial(self.by_queue, lambda *_: "gpu", copy)
+        all_gpu()  # a process's first read of a page of the object store is slow
+        wall_s, gpu_answers = harness.timed(all_gpu)
+        call_s = (wall_s - sum(seconds for _, seconds in gpu_answers)) / len(self.tasks)  # Ray's share
+        cpu_s, gpu_s = (self.costs_s(answers, call_s) for answers in (cpu_answers, gpu_answers))
+        choices = {
+            "first free": lambda *_: "any",
+            "fastest only": lambda *task: "gpu" if gpu_s[task] < cpu_s[task] else "cpu",
+            "threshold": lambda b, n: "gpu" if b in (gemm, axpb) and elements(b, n) >= 2**20 else "cpu",
         }
-        fastest[body, size] = min(times, key=times.get)
-    policies = {
-        "all CPU": lambda body, size: "cpu",
-        "all GPU": lambda body, size: "gpu",
-        "first free": lambda body, size: "any",
-        "fastest only": lambda body, size: fastest[body, size],
-        "threshold": lambda b, size: "gpu" if b in (gemm, axpb) and elements(b, size) >= 2**20 else "cpu",
-    }
-    return {
-        name: partial(run_on_actors, cpus, gpu, choose, copy, tasks, refs)
-        for name, choose in policies.items()
-    }
+        return {
+            "all GPU": all_gpu,
+            **{name: partial(self.by_queue, choose, copy) for name, choose in choices.items()},
+            "earliest finish at submission": partial(self.by_earliest_finish, cpu_s, gpu_s, copy),
+        }
+
+    def costs_s(self, answers, call_s):
+        samples = defaultdict(list)
+        for task, (_, seconds) in zip(self.tasks, answers, strict=True):
+            samples[task].append(seconds)
+        return {task: median(seconds) + call_s for task, seconds in samples.items()}
 
 
-def compare(mix, inputs, rounds, cores):
+def strongest(times, *, stock=False):
+    peers = (name for name in times if name != FLEET and not (stock and "our copies" in name))
+    return min(peers, key=times.get)
+
+
+def in_turns(contenders, rounds):
+    """Median seconds by name. Peers over twice as slow as the best stop after one round."""
+    first = {name: run() for name, run in contenders.items()}
+    staying = {FLEET}
+    if len(first) > 1:
+        staying |= {name for name in first if first[name] <= 2 * first[strongest(first)]}
+        staying.add(strongest(first, stock=True))  # its ratio is printed too
+    times = {name: [seconds] for name, seconds in first.items()}
+    for _ in range(rounds - 1):
+        for name in filter(staying.__contains__, contenders):
+            times[name].append(contenders[name]())
+    for name, seconds in times.items():
+        print(f"  {name:44} {median(seconds):8.4g} s   ({', '.join(f'{s:.3g}' for s in seconds)})")
+    return {name: median(seconds) for name, seconds in times.items()}
+
+
+def print_placements(tasks, futures):
+    spent = defaultdict(list)
+    for (body, size), future in zip(tasks, futures, strict=True):
+        spent[f"{body.__name__} {size} {future.placement.device_kind}"].append(future.placement.actual_s)
+    print("  " + "; ".join(f"{name}: {len(s)} x {mean(s) * 1e3:.3g} ms" for name, s in sorted(spent.items())))
+
+
+def compare(mix, inputs, rounds, cores, only_fleet):
     import ray
 
     import passport
 
-    tasks = mixed(mix, EACH[inputs])
-    pool = np.random.default_rng(0).random(SHARED_ELEMENTS + len(tasks), np.float32) * 2 - 1
-    refs = [ray.put(pool[:SHARED_ELEMENTS])] * len(tasks)
+    tasks, pool = mixed(mix, EACH[inputs]), noise(SHARED_ELEMENTS)
+    refs = [ray.put(pool)] * len(tasks)
 
     def renew():
         """A Fleet would keep inputs that it has seen before on the GPU."""
         if inputs == "own":
             refs.clear()
             time.sleep(0.3)  # for Ray to free them
-            refs.extend(ray.put(pool[i:][: elements(*task)]) for i, task in enumerate(tasks))
+            with ThreadPoolExecutor(8) as threads:
+                refs.extend(threads.map(lambda *of: ray.put(own_input(pool, *of)), tasks, scales(tasks)))
 
     renew()
     print(f"\n{mix} mix, {len(tasks)} tasks, {inputs} inputs, {cores} cores and a GPU")
+    peers = Peers(cores, tasks, refs, with_gpu=not only_fleet)
+    cpu_answers = peers.all_cpu()
+    expected = [result for result, _ in cpu_answers]
+    runs = {}
+    if not only_fleet:
+        runs["all CPU"] = peers.all_cpu
+        for copy in COPIES[inputs]:
+            runs |= {f"{name}, {copy}": run for name, run in peers.policies(copy, cpu_answers).items()}
 
-    # The peers' actors reserve nothing, to stay warm beside the Fleet. Only one side works at a time.
-    one_thread = {"env_vars": {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}}
-    cpus = [
-        ray.remote(Worker).options(num_cpus=0, runtime_env=one_thread).remote(False) for _ in range(cores)
-    ]
-    gpu = ray.remote(Worker).options(num_cpus=0).remote(True)
-    runs = peers(cpus, gpu, "stock", tasks, refs)
-    expected = runs["all CPU"]()
-    runs["all GPU"]()  # a process's first read of a page of the object store is slow
-    stock = list(runs)
-    ours = peers(cpus, gpu, "ours", tasks, refs)
-    ours["all GPU"]()
-    runs |= {f"{name}, our copies": run for name, run in ours.items() if name != "all CPU"}
-    if inputs == "shared":
-        runs["resident GPU actor"] = partial(
-            run_on_actors, cpus, gpu, lambda *_: "gpu", "resident", tasks, refs
-        )
-
-    def checked(run):
-        if run is on_fleet:
-            renew()
-        seconds, results = harness.timed(run)
-        np.testing.assert_allclose(results, expected, rtol=1e-3)
+    def time_peer(run):
+        seconds, answers = harness.timed(run)
+        check([result for result, _ in answers], expected)
         return seconds
 
     declared = {
@@ -156,31 +209,26 @@ def compare(mix, inputs, rounds, cores):
         ]
         return [future.result() for future in futures]
 
+    def time_fleet():
+        renew()
+        seconds, results = harness.timed(on_fleet)
+        check(results, expected)
+        return seconds
+
     start_s, fleet = harness.timed(lambda: passport.Fleet(share_gpus=True, idle_s=600))
     with fleet:
-        print(f"  Fleet(): {start_s:.2f} s; its first run, with no lane open: {checked(on_fleet):.2f} s")
+        print(f"  Fleet(): {start_s:.2f} s; its first run, with no lane open: {time_fleet():.2f} s")
         fleet.warm()
-        checked(on_fleet)
-        times = harness.side_by_side(
-            {n: partial(checked, r) for n, r in (runs | {"Passport": on_fleet}).items()}, rounds
+        time_fleet()
+        times = in_turns(
+            {n: partial(time_peer, run) for n, run in runs.items()} | {FLEET: time_fleet}, rounds
         )
-    spent = Counter()
-    for (body, size), future in zip(tasks, futures, strict=True):
-        spent[body.__name__, size, future.placement.device_kind] += 1 + 1j * future.placement.actual_s
-    print(
-        "  "
-        + "; ".join(
-            f"{b} {n} {k}: {v.real:.0f} x {v.imag / v.real * 1e3:.2g} ms"
-            for (b, n, k), v in sorted(spent.items())
-        )
-    )
-    best_s = min(times[name] for name in stock)
-    harness.at_least("speed-up over the best peer", best_s / times["Passport"], 2.5 if inputs == "own" else 5)
-    helped_s = min(seconds for name, seconds in times.items() if "our copies" in name or name == "all CPU")
-    print(f"       over the best peer with our copies: {helped_s / times['Passport']:.2f}")
-    if inputs == "shared":
-        harness.at_least("over the resident actor", times["resident GPU actor"] / times["Passport"], 1.5)
-    for actor in (gpu, *cpus):
+    print_placements(tasks, futures)
+    if runs:
+        best, stock = strongest(times), strongest(times, stock=True)
+        harness.at_least(f"over the strongest peer ({best})", times[best] / times[FLEET], TARGETS[inputs])
+        print(f"       over the strongest with stock libraries ({stock}): {times[stock] / times[FLEET]:.4g}")
+    for actor in peers.actors:
         ray.kill(actor)
 
 
@@ -189,6 +237,7 @@ def main():
     parser.add_argument("--mix", nargs="+", default=list(MIXES), choices=MIXES)
     parser.add_argument("--inputs", nargs="+", default=list(EACH), choices=EACH)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-fleet", action="store_true", help="time no peer; results are still checked")
     options = parser.parse_args()
     harness.start()
     import ray
@@ -205,7 +254,7 @@ def main():
     )
     for mix in options.mix:
         for inputs in options.inputs:
-            compare(mix, inputs, options.rounds, cores)
+            compare(mix, inputs, options.rounds, cores, options.only_fleet)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,13 @@
 
 import math
 import random
+from collections import Counter
 
 import numpy as np
+
+# Each result is nearly proportional to a power of its input's scale. So inputs whose scales are a step
+# apart give results much further apart than the tolerance, which covers float32 rounding.
+SCALE_STEP, TOLERANCE = 1.05, 2e-3
 
 
 def gemm(x):
@@ -16,11 +21,11 @@ def fft(x):
 
 
 def total(x):
-    return float(x.sum()) / x.size + 1
+    return float(x.sum()) / x.size
 
 
 def axpb(x):
-    return float((1.5 * x + 0.25)[::64].mean())
+    return float((1.5 * x + 0.25)[::64].mean()) - 0.25
 
 
 def stencil(x):
@@ -28,7 +33,7 @@ def stencil(x):
 
 
 def scan(x):
-    return float(np.cumsum(x)[-1]) / x.size + 1
+    return float(np.cumsum(x)[-1]) / x.size
 
 
 def pairs(x):
@@ -77,6 +82,32 @@ def mixed(mix, each, seed=1):
     tasks = [(body, size) for body, sizes in MIXES[mix].items() for size in sizes] * each
     random.Random(seed).shuffle(tasks)
     return tasks
+
+
+def noise(length):
+    """Its mean is above zero, lest sums cancel, but only just, lest a float32 running sum lose its digits."""
+    return np.random.default_rng(0).random(length, np.float32) * 2 - np.float32(1 - 2**-8)
+
+
+def scales(tasks):
+    """One for each task. Tasks whose inputs are equally long never have the same."""
+    seen = Counter()
+    for length in (elements(*task) for task in tasks):
+        yield SCALE_STEP ** seen[length]
+        seen[length] += 1
+
+
+def own_input(pool, task, scale):
+    return pool[: elements(*task)] * np.float32(scale)
+
+
+def check(results, expected):
+    """With own inputs, it fails if a task read another's input or got another's result.
+
+    With a shared input, tasks of one body and size are the same call, and nothing can tell them apart.
+    It then shows only that each result is what that body gives at that size.
+    """
+    np.testing.assert_allclose(results, expected, rtol=TOLERANCE, equal_nan=False)
 
 
 def product(n, seed):
