@@ -1,27 +1,20 @@
-"""The one thread that owns a Fleet's state. It turns what happens into the planner's events, and carries out
-the planner's instructions. Other threads only post to it, so Ctrl-C in the caller can corrupt nothing."""
+"""The one thread that owns a Fleet's state. It turns what happens into events for the graph and the planner,
+and has their instructions carried out. Other threads only post to it, so Ctrl-C can corrupt nothing."""
 
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import CancelledError
+from collections.abc import Callable
 from typing import Any
 
-from passport.cluster.fleet.arguments import Datum
-from passport.cluster.fleet.calls import Flights
-from passport.cluster.fleet.devices import Upkeep
-from passport.cluster.fleet.job import Job
-from passport.cluster.fleet.lane_manager import Keeper
-from passport.cluster.fleet.ledger import Ledger
-from passport.cluster.fleet.membership import Roster
-from passport.cluster.fleet.ref_watcher import Resolver
-from passport.cluster.fleet.sharing import Neighbours
-from passport.cluster.fleet.threads import Errands, log
+from passport.cluster.fleet.future import TaskFuture
+from passport.cluster.fleet.parts import Options, Parts
+from passport.cluster.fleet.threads import Worker, log
 from passport.cluster.runtime.remote import Remote
-from passport.model.errors import ClusterError, PassportError, PlacementError, one_line
-from passport.placement import Planner
+from passport.model.errors import ClusterError, PlacementError, one_line
+from passport.placement import graph_messages as g
 from passport.placement import messages as m
+from passport.placement.values import Value
 
 _BUSY_TICK_S, _IDLE_TICK_S = 0.02, 0.1
 _MOST_POSTS = 4096  # in one turn, so that a flood of submissions does not keep the lanes idle
@@ -30,35 +23,22 @@ _WARN_S = 30
 
 
 class Dispatcher:
-    def __init__(
-        self, registry: Remote, planner: Planner, exclude: Collection[str], share_gpus: bool
-    ) -> None:
-        self._registry = registry
+    def __init__(self, registry: Remote, options: Options) -> None:
         self._inbox: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]]] = queue.SimpleQueue()
         self._events: list[m.Event] = []
-        self._janitor, self._callbacks = Errands("janitor"), Errands("callbacks")
-        self.planner = planner
-        self.tell = tell = self._events.append
-        self.keeper = Keeper(
-            self.post, tell, self._janitor, share_gpus, lambda id_: not planner.pools.by_id[id_].down
-        )
-        self.neighbours = Neighbours(planner, self.keeper, self.post, tell, self._janitor)
-        self.upkeep = Upkeep(self, tell, self._janitor, share_gpus)
-        self.roster = Roster(registry, self.post, self.upkeep, exclude)
-        self.ledger = Ledger(tell, self.upkeep.lost_nodes)
-        self.flights = Flights(self, tell, self._janitor)
-        self._resolver = Resolver(self.roster, self.post, self.ledger.resolve)
-        self.ledger.describe, self.ledger.launch = self._resolver.add, self.flights.launch_on_ray
         self.stopped = threading.Event()
-        self._closing = False
+        self.parts = Parts(registry, options, self.post, self._events.append, self.abort)
+        self.callbacks = Worker("callbacks")
+        self._closing = self._aborted = False
         self._tick_at = self._progress_at = self._saved_at = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="passport-dispatcher", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="passport-dispatcher", daemon=True)
+        self.thread.start()
 
     # For any thread
 
     def post(self, function: Callable[..., Any], /, *arguments: Any) -> None:
-        self._inbox.put((function, arguments))
+        if not self.stopped.is_set():
+            self._inbox.put((function, arguments))
 
     def ask(self, function: Callable[[], Any]) -> Any:
         """Call a function in the dispatcher's thread, after all that was posted before has been planned."""
@@ -69,144 +49,144 @@ class Dispatcher:
             answer.put(function())
 
         self.post(reply)
-        while not self.stopped.is_set():
+        while not (self.stopped.is_set() and answer.empty()):
             try:
                 return answer.get(timeout=_IDLE_TICK_S)
             except queue.Empty:
                 continue
         raise ClusterError("the Fleet has been shut down")
 
+    def submit(self, future: TaskFuture) -> None:
+        self._inbox.put((self._admit, (future,)))
+        if self.stopped.is_set():
+            self._refuse_the_rest()
+
+    def cancelled(self, task: Value) -> None:
+        self.post(self.parts.driver.withdraw, task)
+
+    def force_cancel(self, task: Value) -> None:
+        try:
+            self.ask(lambda: self.parts.driver.withdraw(task))
+        except ClusterError:
+            return  # and so the task has ended
+
+    def fetched(self, value: Value) -> None:
+        self.post(self.parts.driver.report, g.Copied(value, self.parts.home))
+
+    def unreadable(self, value: Value, ref: Any) -> None:
+        self.post(self.parts.driver.report, g.Unreadable(value, ref))
+
     def call_back(self, function: Callable[[Any], object], future: Any) -> None:
-        if threading.current_thread() is self._thread:
-            self._callbacks.add(function, future)
+        if threading.current_thread() is self.thread:
+            self.callbacks.add(function, future)
         else:
             function(future)
 
-    def is_lost(self, datum: Datum) -> bool:
-        return self.ledger.is_lost(datum)
-
-    def join(self) -> None:
-        for thread in (self._thread, self._janitor.thread, self._callbacks.thread):
-            if thread is not threading.current_thread():
-                thread.join()
-
     # To be posted
-
-    def withdraw(self, job: Job) -> None:
-        self.ledger.withdraw(job)
-
-    def remake(self, datum: Datum, lost: Any, then: Callable[[], None]) -> None:
-        self.ledger.remake(datum, lost, then)
 
     def close(self, cancel: bool) -> None:
         """Stop once nothing is left to do."""
         self._closing = True
-        for job in list(self.ledger.open) if cancel else ():
-            if job.future:
-                job.future.cancel()
+        if cancel:
+            self.parts.driver.cancel_pending()
 
     def abort(self, error: BaseException | None = None) -> None:
         """Stop now. Without an error, the caller was interrupted."""
-        self._closing = True
-        self._events.clear()
-        for job in list(self.ledger.open):
-            if job.future and error is None:
-                job.future.cancel()
-            self.ledger.fail(job, error or CancelledError())
+        self._closing = self._aborted = True
+        if error is None:
+            self.parts.driver.cancel_pending()
+        self.parts.driver.fail_all(error)
+
+    def open_all(self) -> None:
+        self._events.append(m.OpenAll())
+
+    def _admit(self, future: TaskFuture) -> None:
+        self.parts.driver.submit(future)
 
     # The thread
 
     def _run(self) -> None:
         try:
-            while not (self._closing and not self.ledger.open and self._inbox.empty()):
+            while not (self._aborted or (self._closing and self.parts.graph.is_idle and self._inbox.empty())):
                 self._turn()
         except BaseException as error:
-            log.exception("the Fleet's dispatcher failed")
-            self.abort(ClusterError(f"the Fleet's dispatcher failed: {one_line(error)}"))
-        self.stopped.set()
-        while not self._inbox.empty():
-            function, arguments = self._inbox.get()
-            if function == self.ledger.admit:
-                self.ledger.fail(arguments[0], ClusterError("the Fleet has stopped"))
-        self._clean_up()
+            if not isinstance(error, ClusterError):
+                log.exception("the Fleet's dispatcher failed")
+            self.abort(ClusterError(f"the Fleet has stopped: {one_line(error)}"))
+        finally:
+            self.stopped.set()
+            self._refuse_the_rest()
+            self._events.clear()
+            self.callbacks.finish()
+            self.parts.close()
+
+    def _refuse_the_rest(self) -> None:
+        while True:
+            try:
+                function, arguments = self._inbox.get_nowait()
+            except queue.Empty:
+                return
+            if function == self._admit and arguments[0].set_running_or_notify_cancel():
+                arguments[0].set_exception(ClusterError("the Fleet has stopped"))
 
     def _turn(self) -> None:
-        inbox, pools = self._inbox, self.planner.pools
-        # Time alone changes a decision only where a lane stands by while tasks wait.
-        undecided = self.planner.backlog.total and (pools.with_idle or pools.openable)
+        inbox = self._inbox
         try:
-            function, arguments = inbox.get(timeout=_BUSY_TICK_S if undecided else _IDLE_TICK_S)
-            function(*arguments)
-            for _ in range(min(inbox.qsize(), _MOST_POSTS)):
-                function, arguments = inbox.get()
-                function(*arguments)
+            function, arguments = inbox.get(
+                timeout=_BUSY_TICK_S if self.parts.view.is_undecided else _IDLE_TICK_S
+            )
         except queue.Empty:
             pass
-        if self.ledger.open or not self._closing:
+        else:
+            function(*arguments)
+            for _ in range(min(inbox.qsize(), _MOST_POSTS)):
+                if self._aborted:
+                    return
+                function, arguments = inbox.get()
+                function(*arguments)
+        if not self._aborted and not (self._closing and self.parts.graph.is_idle):
             self._plan()
 
     def _plan(self) -> None:
-        now = time.monotonic()
+        now, parts = time.monotonic(), self.parts
         if now >= self._tick_at:
             self._tick_at = now + _IDLE_TICK_S
             self._tick(now)
         while True:
             events = self._events[:]
             self._events.clear()
-            for instruction in self.planner.handle(events, now):
+            for instruction in parts.planner.handle(events, now):
                 if type(instruction) is m.Run:
                     self._progress_at = now
-                    self.flights.send(instruction, now)
+                    dispatch = parts.dispatches.send(instruction)
+                    if dispatch and parts.sharing.expects_nesting(dispatch.function, now):
+                        parts.sharing.lend(dispatch.lane)
                 elif type(instruction) is m.Open:
-                    self.keeper.open(instruction.lane)
+                    parts.lanes.open(instruction.lane)
                 elif type(instruction) is m.Close:
-                    self.keeper.close(instruction.lane)
+                    parts.lanes.close(instruction.lane)
                 elif type(instruction) is m.Reject:
-                    for job in instruction.tickets:
-                        refusal = PlacementError(instruction.reason)
-                        self.ledger.fail(job, self.flights.out_of_memory.pop(job, refusal))
+                    for task in instruction.tickets:
+                        cause = task.job and task.job.gpu_error
+                        error = PlacementError(instruction.reason) if cause is None else cause
+                        parts.driver.report(g.Failed(task, error))
             if not self._events:
                 return
 
     def _tick(self, now: float) -> None:
-        self.keeper.tick(now)
-        if not self.planner.backlog.total or self.flights.count:
+        parts = self.parts
+        parts.tick(now)
+        if not parts.view.queued or parts.dispatches.count:
             self._progress_at = now
+        elif why := parts.devices.why_all_are_broken():
+            parts.driver.fail_all(ClusterError(why))
         elif now - self._progress_at > _WARN_S:
-            self._progress_at = now
-            paused = (f"{p.profile.device_id}: {p.down}" for p in self.planner.pools.all if p.down)
-            why = "; ".join(paused) or (
-                "Ray has given its resources to others" if self.planner.pools.all else "no node has joined"
+            self._progress_at, devices = now, parts.view.devices()
+            paused = "; ".join(
+                f"{device.profile.device_id}: {device.down}" for device in devices if device.down
             )
-            log.warning("%d tasks are waiting for a device (%s)", self.planner.backlog.total, why)
+            why = paused or ("Ray has given its resources to others" if devices else "no node has joined")
+            log.warning("%d tasks are waiting for a device (%s)", parts.view.queued, why)
         if now - self._saved_at > _SAVE_S:
             self._saved_at = now
-            self._save()
-
-    def _save(self) -> None:
-        if rows := self.planner.estimator.unsaved():
-            self._janitor.add(self._store, "what the tasks cost", "record_runs", rows)
-
-    def doubt(self, device_id: str, reason: str) -> None:
-        self._janitor.add(self._store, f"that {device_id} seems slow", "act", "doubt", device_id, reason)
-
-    def _store(self, what: str, *call: Any) -> None:
-        try:
-            if self.upkeep.connected:
-                self._registry.ask(*call, timeout_s=30)
-        except PassportError as error:
-            log.warning("%s was not saved: %s", what, error)
-
-    def _clean_up(self) -> None:
-        self.roster.stop()
-        self._resolver.stop()
-        self._save()
-        self.neighbours.stop_wishing()
-        self.flights.abandon()
-        for slot in self.keeper.slots.values():
-            self.keeper.discard(slot)
-        for member in self.roster.members.values():
-            self._janitor.add(member.scout.kill)
-        self._janitor.add(self._registry.kill)
-        self._janitor.finish()
-        self._callbacks.finish()
+            parts.save_costs()

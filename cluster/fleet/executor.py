@@ -1,49 +1,51 @@
 """The Fleet: a `concurrent.futures.Executor` that runs each task where it finishes soonest."""
 
 import atexit
+import contextlib
 import math
 import sys
-import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from passport.cluster.fleet.arguments import Arguments, Datum
+from passport.cluster.fleet import closing
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.future import TaskFuture
-from passport.cluster.fleet.job import Job
-from passport.cluster.fleet.mapping import stream
+from passport.cluster.fleet.lane_manager import Lane
+from passport.cluster.fleet.mapping import Feed, Results
+from passport.cluster.fleet.parts import Options
+from passport.cluster.fleet.submission import Submission
+from passport.cluster.fleet.threads import log
 from passport.cluster.nodes.head import StorePath, start_head
-from passport.cluster.runtime.connect import connect
-from passport.cluster.runtime.remote import fetch
-from passport.cluster.tasks import messages as wire
-from passport.cluster.tasks.ray_tasks import RayTask, adopt, is_ray_function
-from passport.cluster.tasks.task import Programs, Task
-from passport.cost import Source, Work
-from passport.model.errors import PlacementError, UsageError, unknown
-from passport.model.nodes import SUFFIX_MARK, Node, find_device
-from passport.placement import Planner, Policy
-from passport.placement import messages as m
-from passport.placement.explain import Verdict, explain
-from passport.placement.fit import misfit, no_fit_message
+from passport.cluster.runtime.connect import connect, head_address
+from passport.cluster.runtime.remote import Remote, fetch
+from passport.cluster.runtime.runtime_env import Environment
+from passport.cluster.tasks.shapes import largest_array
+from passport.cluster.tasks.values import INLINE_BYTES
+from passport.cost import Source
+from passport.model.errors import ClusterError, UsageError, unknown
+from passport.model.nodes import Node
+from passport.placement import Policy
+from passport.placement.explain import Verdict
 from passport.placement.policy import find_policy
 
 _IDLE_S = (1.0, 10.0)  # a CPU lane comes back in milliseconds, a GPU lane in seconds
-_MOST_TASKS = 256
-_running: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+_unfinished_maps: set["Fleet"] = set()  # kept alive until their maps have been submitted
+# What Python's exit does for each: its head's address, and whether to stop its running tasks.
+_at_exit: "weakref.WeakKeyDictionary[Dispatcher, tuple[str | None, bool]]" = weakref.WeakKeyDictionary()
 
 
 class Fleet(Executor):
     """Takes lanes from Ray as tasks need them, and gives idle ones back.
 
     policy: "default", "fastest", "threshold", or a `passport.placement.Policy`.
-    exclude: names of nodes and ids of devices to stay off.
+    exclude: nodes, by name, id or address, and ids of devices, to stay off.
     max_cpus: the most cores to hold at once.
     share_gpus: also use a GPU that a process outside Ray is using.
     idle_s: how long to keep an idle lane. By default 1 s on a CPU and 10 s on a GPU.
+    runtime_env: as in `ray.init`, for this Fleet's tasks.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Fleet(Executor):
         max_cpus: int | None = None,
         share_gpus: bool = False,
         idle_s: float | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
         store: StorePath = None,
         address: str | None = None,
     ) -> None:
@@ -62,32 +65,36 @@ class Fleet(Executor):
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise UsageError(f"{name} must be a number from 0, not {value!r}")
         connect(address)
-        self._max_cpus = math.inf if max_cpus is None else max_cpus
-        self._arguments = Arguments()
-        self._tasks: OrderedDict[int, tuple[Any, Task]] = OrderedDict()  # for callables that are not Tasks
-        self._checked: tuple[Any, set[Work]] = (None, set())  # for which devices, and what is known to fit
-        self._lock = threading.Lock()
-        self._shut_down = False
+        most_cpus, idle = (
+            math.inf if max_cpus is None else max_cpus,
+            _IDLE_S if idle_s is None else (idle_s, idle_s),
+        )
+        options = Options(chosen, excluded, most_cpus, share_gpus, idle, Environment(runtime_env))
+        self._head = head_address()
         registry = start_head(store)
-        planner = Planner(None, chosen, self._max_cpus, _IDLE_S if idle_s is None else (idle_s, idle_s))
         learned = registry.send("read", "records", ["FROM task_runs"])
-        self._dispatcher = dispatcher = Dispatcher(registry, planner, excluded, share_gpus)
+        self._dispatcher = dispatcher = Dispatcher(registry, options)
+        self._submission = Submission(dispatcher, most_cpus)
+        self._feeds: dict[Feed, None] = {}  # of maps that have more to submit
         try:
-            _check_names(excluded, dispatcher.roster.gather(), registry)
-            rows = fetch(learned)
-            dispatcher.ask(lambda: planner.estimator.recall(rows))
-            dispatcher.roster.start()
-            self._await(lambda slots: all(slot.process.pid for slot in slots if slot.process))
+            parts = dispatcher.parts
+            _check_names(excluded, parts.membership.gather(parts.news), registry)
+            dispatcher.post(parts.estimator.recall, fetch(learned))
+            parts.membership.start()
+            self._await(lambda lane: not lane.process or lane.process.pid)
+            if why := dispatcher.ask(parts.devices.why_all_are_broken):
+                raise ClusterError(why)
         except BaseException:
             dispatcher.post(dispatcher.abort)
+            with contextlib.suppress(ClusterError):
+                closing.join(dispatcher, self._head)
             raise
-        _running.add(dispatcher)
+        _at_exit[dispatcher] = self._head, False
         weakref.finalize(self, dispatcher.post, dispatcher.close, False).atexit = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TaskFuture:
         """Futures and ObjectRefs among the arguments arrive as their values."""
-        task = self._task(fn)
-        return self._submit(task, None, args, kwargs)
+        return self._submission.submit(self._submission.task_for(fn), None, args, kwargs)
 
     def map(
         self,
@@ -99,139 +106,88 @@ class Fleet(Executor):
     ) -> Iterator[Any]:
         """Results in order. Lists are submitted whole; iterators, even endless ones, as results are taken.
 
+        Shutdown submits the rest of an iterator, unless the caller has begun to read its results.
         `buffersize` bounds the tasks under way. `chunksize` has no effect: tiny tasks are batched anyway.
         """
-        task = self._task(fn)
-        programs = task.programs()
-        lanes = sum(profile.cores for profile in self._dispatcher.upkeep.profiles.values())
-        return stream(
-            lambda args: self._submit(task, programs, args, {}), iterables, timeout, buffersize, lanes
+        give_up = None if timeout is None else time.monotonic() + timeout
+        self._submission.require_open()
+        task = self._submission.task_for(fn)
+        programs = self._submission.programs(task)
+        lanes = sum(profile.cores for profile in self._dispatcher.parts.devices.profiles.values())
+        feed = Feed(
+            lambda args: self._submission.submit(task, programs, args, {}), iterables, buffersize, lanes
         )
+        if not feed.is_exhausted:
+            self._feeds[feed] = None
+            _unfinished_maps.add(self)
+            feed.on_exhausted = self._forget
+        return Results(feed, give_up)
+
+    def _forget(self, feed: Feed) -> None:
+        self._feeds.pop(feed, None)
+        if not self._feeds:
+            _unfinished_maps.discard(self)
 
     def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Verdict]:
         """Each device's compute, copy and queue time for this call as things stand, or why it is ruled out.
 
         Nothing runs. Futures and ObjectRefs count only with a `size` that does not need them.
         """
-        task, dispatcher = self._task(fn), self._dispatcher
-        sizes = (getattr(value, "nbytes", 0) for value in (*args, *kwargs.values()))
-        work = task.work(args, kwargs, tuple(Source(n) for n in sizes if n >= wire.INLINE_BYTES), False)
-        return dispatcher.ask(lambda: explain(dispatcher.planner, work))
+        sizing, given = self._submission.task_for(fn).settings().sizing, (*args, *kwargs.values())
+        sizes = (getattr(value, "nbytes", 0) for value in given)
+        sources = tuple(Source(n) for n in sizes if isinstance(n, int) and n >= INLINE_BYTES)
+        work = sizing.work(sizing.declared(args, kwargs, False), largest_array(given))._replace(
+            sources=sources
+        )
+        return self._dispatcher.ask(lambda: self._dispatcher.parts.view.explain(work))
 
     def warm(self, timeout_s: float = 60) -> None:
         """Start every lane now rather than when tasks first need it, and wait for those that Ray grants."""
-        self._dispatcher.ask(lambda: self._dispatcher.tell(m.OpenAll()))
+        self._dispatcher.ask(self._dispatcher.open_all)
         self._await(
-            lambda slots: all(s.blocked or (s.process and s.process.pid) for s in slots if s.wanted),
-            timeout_s,
+            lambda lane: not lane.wanted or lane.blocked or (lane.process and lane.process.pid), timeout_s
         )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """With `wait=False, cancel_futures=True`, tasks that still run do not keep Python from exiting."""
         dispatcher = self._dispatcher
-        with self._lock:
-            self._shut_down = True
+        try:
+            for feed in list(self._feeds) if not cancel_futures else ():
+                feed.finish(wait)
+        except KeyboardInterrupt:
+            dispatcher.post(dispatcher.abort)
+            raise
+        finally:
+            self._stop_maps()
+            self._submission.close()
             dispatcher.post(dispatcher.close, cancel_futures)
         if wait:
-            _join(dispatcher)
+            _at_exit.pop(dispatcher, None)
+            closing.join(dispatcher, self._head)
+        elif cancel_futures and dispatcher in _at_exit:
+            _at_exit[dispatcher] = self._head, True
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind:
+            self._stop_maps()  # one that the error kept from being read may be endless
         if kind and issubclass(kind, KeyboardInterrupt):
             self._dispatcher.post(self._dispatcher.abort)
         self.shutdown()
 
-    def _await(self, settled: Callable[[Any], bool], timeout_s: float = 15) -> None:
+    def _stop_maps(self) -> None:
+        for feed in list(self._feeds):
+            self._forget(feed)
+
+    def _await(self, settled: Callable[[Lane], Any], timeout_s: float = 15) -> None:
         dispatcher, give_up = self._dispatcher, time.monotonic() + timeout_s
-        while (
-            not dispatcher.ask(lambda: settled(dispatcher.keeper.slots.values()))
-            and time.monotonic() < give_up
-        ):
+        lanes = dispatcher.parts.lanes.by_id.values()
+        while not dispatcher.ask(lambda: all(map(settled, lanes))) and time.monotonic() < give_up:
             time.sleep(0.02)
 
-    def _task(self, function: Any) -> Task:
-        if isinstance(function, Task):
-            return function
-        # By identity: a callable need not be hashable, and equal ones need not do the same.
-        if entry := self._tasks.get(id(function)):
-            return entry[1]
-        task = adopt(function) if is_ray_function(function) else Task(function)
-        with self._lock:
-            self._tasks[id(function)] = function, task
-            if len(self._tasks) > _MOST_TASKS:
-                self._tasks.popitem(last=False)
-        return task
 
-    def _submit(
-        self, task: Task, programs: Programs | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> TaskFuture:
-        dispatcher = self._dispatcher
-        if self._shut_down or dispatcher.stopped.is_set():
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        task = self._placeable(task)
-        future = TaskFuture(dispatcher)
-        job = future.job = Job(task, programs or {}, args, kwargs, future)
-        try:
-            job.programs = programs or task.programs()
-            if all(map(wire.is_scalar, args)) and all(map(wire.is_scalar, kwargs.values())):
-                job.work = task.blank_work() if task.size is None else task.work(args, kwargs, (), True)
-            else:
-                self._capture(job, future)
-        except Exception as error:  # as in a ProcessPoolExecutor, what cannot be pickled fails its future
-            dispatcher.post(dispatcher.ledger.fail, job, error)
-            return future
-        with self._lock:
-            if self._shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            dispatcher.post(dispatcher.ledger.admit, job)
-        return future
-
-    def _capture(self, job: Job, future: TaskFuture) -> None:
-        args, kwargs, capture = job.args, job.kwargs, self._arguments.capture
-        job.args, job.kwargs = (
-            tuple(map(capture, args)),
-            {name: capture(value) for name, value in kwargs.items()},
-        )
-        job.indirect, at_hand = True, True
-        for given, taken in zip((*args, *kwargs.values()), (*job.args, *job.kwargs.values()), strict=True):
-            if type(taken) is Datum:
-                if isinstance(given, TaskFuture) and given.dispatcher is not self._dispatcher:
-                    raise UsageError("that future is another Fleet's: pass future.ref() instead")
-                at_hand &= not isinstance(given, TaskFuture) and given is not taken.ref
-                if taken.facts:
-                    taken.facts.uses += 1
-                    future.input_bytes += taken.facts.size_bytes * (taken.facts.uses == 1)
-        if at_hand:
-            job.assess(args, kwargs)
-
-    def _placeable(self, task: Task) -> Task:
-        """Raises at once if no live device could ever run it."""
-        profiles, work = self._dispatcher.upkeep.profiles, task.blank_work()
-        if self._checked[0] is not profiles or len(self._checked[1]) > 1024:
-            self._checked = profiles, set()
-        if work in self._checked[1] or type(task) is RayTask:
-            return task
-        if task.device not in (None, "cpu", "gpu", *profiles):
-            try:
-                return self._placeable(
-                    task.options(device=find_device(str(task.device), profiles.values()).device_id)
-                )
-            except UsageError as error:
-                raise PlacementError(str(error)) from None
-        reasons = {id_: misfit(work, p, int(min(p.cores, self._max_cpus))) for id_, p in profiles.items()}
-        wanted = task.device or ("gpu" if work.devices == ("gpu",) else None)
-        joining = any(not member.joined for member in self._dispatcher.roster.members.values())
-        if wanted == "gpu" and not joining and not any(p.device_kind == "gpu" for p in profiles.values()):
-            raise PlacementError(f"{work.function} needs a GPU, and this Fleet has none")
-        if all(reasons.values()) and self._dispatcher.roster.members and not joining:
-            raise PlacementError(no_fit_message(work, reasons or {"every device": "excluded"}))  # type: ignore[arg-type]
-        self._checked[1].add(work)
-        return task
-
-
-def _check_names(excluded: list[str], nodes: list[Node], registry: Any) -> None:
+def _check_names(excluded: list[str], nodes: list[Node], registry: Remote) -> None:
     """A mistyped exclusion would send work to the very node that it was meant to spare."""
-    known = {
-        name for node in nodes for name in (node.name, node.name.partition(SUFFIX_MARK)[0], node.ray_node_id)
-    }
+    known = {name for node in nodes for name in node.aliases}
     known.update(device.device_id for node in nodes for device in node.devices)
     if not known.issuperset(excluded):
         known.update(*registry.ask("read", "rows", ["SELECT node, device_id FROM devices"])[1])
@@ -240,18 +196,15 @@ def _check_names(excluded: list[str], nodes: list[Node], registry: Any) -> None:
             raise unknown("node or device", name, known - {node.ray_node_id for node in nodes})
 
 
-def _join(dispatcher: Dispatcher) -> None:
-    try:
-        dispatcher.join()
-    except KeyboardInterrupt:
-        dispatcher.post(dispatcher.abort)
-        dispatcher.stopped.wait(5)
-        raise
-
-
 @atexit.register
 def _finish() -> None:
     """As with other executors, submitted work is finished before Python exits, unless on an error."""
-    for dispatcher in list(_running):
-        dispatcher.post(*((dispatcher.abort,) if hasattr(sys, "last_value") else (dispatcher.close, False)))
-        _join(dispatcher)
+    failed = hasattr(sys, "last_value")
+    for fleet in list(_unfinished_maps) if not failed else ():
+        fleet.shutdown()
+    for dispatcher, (head, stop) in list(_at_exit.items()):
+        dispatcher.post(*((dispatcher.abort,) if failed or stop else (dispatcher.close, False)))
+        try:
+            closing.join(dispatcher, head)
+        except ClusterError as error:
+            log.error("%s", error)

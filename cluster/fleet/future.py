@@ -3,20 +3,21 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from concurrent.futures import Future, _base
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayActorError
 
-from passport.cluster.fleet.arguments import NOTHING, Datum
+from passport.cluster.runtime.connect import require_connection
+from passport.cluster.tasks.values import Packed, repack, writable
 from passport.model.errors import TaskLostError
+from passport.placement.graph import Graph
+from passport.placement.values import Value
 
-if TYPE_CHECKING:
-    from passport.cluster.fleet.dispatcher import Dispatcher
-    from passport.cluster.fleet.job import Job
-
-_CHECK_S = 0.5
+NOTHING: Any = object()
+_CHECK_S, _SLOWEST_BYTES_PER_S = 0.5, 5e7
 
 
 class Placement(NamedTuple):
@@ -29,76 +30,173 @@ class Placement(NamedTuple):
     actual_s: float | None  # None until it has run
 
 
+class InStore(NamedTuple):
+    ref: Any
+    size_bytes: int
+
+
+class Lost(NamedTuple):
+    """A result that was there, and could not be made again."""
+
+    error: BaseException
+
+
+class Owner(Protocol):
+    """What a future needs of its Fleet. Any thread may call these."""
+
+    stopped: threading.Event
+
+    def cancelled(self, task: Value) -> None: ...
+    def force_cancel(self, task: Value) -> None: ...
+    def fetched(self, value: Value) -> None: ...
+    def unreadable(self, value: Value, ref: Any) -> None: ...
+    def call_back(self, function: Callable[[Any], object], future: Any) -> None: ...
+
+
 class TaskFuture(Future[Any]):
     """A large result stays on its node until `result` asks for it."""
 
-    def __init__(self, dispatcher: "Dispatcher") -> None:
+    placement: Placement | None = None  # None until it starts
+    input_bytes = 0  # that its submission put in the object store
+    # The result as the task left it: a scalar, Packed, InStore or Lost. Only the dispatcher writes these two.
+    data: Any = NOTHING
+    started = False
+    _copy: Any = NOTHING  # the caller's own, which it may change
+    _own_ref: Any = None
+
+    def __init__(self, owner: Owner, value: Value) -> None:
         super().__init__()
-        self.datum = Datum()
-        self.placement: Placement | None = None  # None until it starts
-        self.job: Job | None = None  # None once it is settled
-        self.input_bytes = 0  # that its submission put in the object store
-        self.dispatcher = dispatcher
+        self.owner, self.value = owner, value
 
     def __reduce__(self) -> Any:
         raise TypeError(
             "a future can be an argument, but not lie inside one: pass a list of them as *futures"
         )
 
-    def cancel(self) -> bool:
-        job = self.job
-        if not super().cancel():
-            return False
-        if job:
-            self.dispatcher.post(self.dispatcher.withdraw, job)
-        return True
+    def cancel(self, *, force: bool = False) -> bool:
+        """`force` also stops a task that is running, by ending its process."""
+        if super().cancel():
+            self.owner.cancelled(self.value)
+        elif force and not self.done():
+            self.owner.force_cancel(self.value)
+        return self.cancelled()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         """It runs in a thread for callbacks, so it may block, submit, or wait for another future."""
-        super().add_done_callback(lambda future: self.dispatcher.call_back(fn, future))
+        if getattr(fn, "__module__", None) == "asyncio.futures":
+            fn = _after_loading(fn)
+        super().add_done_callback(lambda future: self.owner.call_back(fn, future))
 
     def result(self, timeout: float | None = None) -> Any:
         give_up = None if timeout is None else time.monotonic() + timeout
-        super().result(timeout)
-        datum = self.datum
-        if datum.fetched is NOTHING:
-            value = self._fetch(give_up)
-            if datum.fetched is NOTHING:
-                datum.fetched, datum.maker = value, None
-        return datum.fetched
+        try:
+            if super().exception(timeout) is None:
+                self._load(give_up)
+            if self._exception is not None:  # an exception may be falsy
+                raise self._exception
+            return self._copy
+        finally:
+            del self  # an exception's traceback would hold it
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """It fetches no large result, and so cannot know yet whether that will fail."""
+        if super().exception(timeout) is None and type(self.data) is not InStore:
+            self._load(None)
+        return self._exception
 
     def ref(self, timeout: float | None = None) -> Any:
-        """The result as Ray's ObjectRef, without fetching it. Waits until the task is done."""
-        super().result(timeout)
-        if self.datum.ref is None:
-            self.datum.ref = ray.put(self.result())
-        elif self.dispatcher.is_lost(self.datum):
-            self._redo(self.datum.ref, None)
-        return self.datum.ref
+        """The result as Ray's ObjectRef, without fetching or copying it. Waits until the task is done."""
+        give_up = None if timeout is None else time.monotonic() + timeout
+        if (error := super().exception(timeout)) is not None:
+            raise error
+        data = self.data
+        if type(data) is InStore and self.value.job and not Graph.is_readable(self.value):
+            data = self._remade(data, give_up)
+        if type(data) is Lost:
+            raise data.error
+        if type(data) is InStore:
+            return data.ref
+        if self._own_ref is None:
+            self._own_ref = ray.put(data.open() if type(data) is Packed else data)
+        return self._own_ref
 
-    def _fetch(self, give_up: float | None) -> Any:
-        datum = self.datum
-        while datum.facts is not None:
-            ref = datum.ref
+    def publish(self, data: Any) -> None:
+        """For the dispatcher: where a result is now, after it was moved or made again."""
+        with self._condition:
+            self.data = data
+            self._condition.notify_all()
+
+    def mark_cancelled(self) -> None:
+        """For the dispatcher, also of a future that is running."""
+        with self._condition:
+            if self.running():
+                self._state = _base.PENDING
+        super().cancel()
+        self.set_running_or_notify_cancel()
+
+    def _load(self, give_up: float | None) -> None:
+        """Only running out of time raises. Any other error becomes the future's."""
+        if self._copy is not NOTHING or self._exception is not None:
+            return
+        value, error = NOTHING, None
+        try:
+            value = self._read(give_up)
+        except _OutOfTimeError:
+            raise TimeoutError from None
+        except Exception as failure:
+            error = failure
+        with self._condition:
+            if self._copy is NOTHING and self._exception is None:
+                self._copy, self._exception = value, error
+                self._result = value if error is None else None
+
+    def _read(self, give_up: float | None) -> Any:
+        data = self.data
+        while type(data) is InStore:
+            require_connection()
             try:
                 # Even `result(timeout=0)` must work on a future that is done, so the first try ignores it.
-                return ray.get(ref, timeout=_CHECK_S + datum.facts.size_bytes / 5e7)
+                value = ray.get(data.ref, timeout=_CHECK_S + data.size_bytes / _SLOWEST_BYTES_PER_S)
             except GetTimeoutError:
-                if self.dispatcher.is_lost(datum):
-                    self._redo(ref, give_up)
+                if not Graph.is_readable(self.value):
+                    data = self._remade(data, give_up)
                 elif give_up is not None and time.monotonic() > give_up:
-                    raise TimeoutError from None
-            except (ObjectLostError, ray.exceptions.RayActorError):
-                self._redo(ref, give_up)
-        return datum.likeness()
+                    raise _OutOfTimeError from None
+                else:
+                    data = self.data
+            except (ObjectLostError, RayActorError):
+                data = self._remade(data, give_up)
+            else:
+                self.owner.fetched(self.value)
+                if type(value) is np.ndarray:
+                    return writable(value)
+                return packed.open() if (packed := repack(value)) else value
+        if type(data) is Lost:
+            raise data.error
+        return data.open() if type(data) is Packed else data
 
-    def _redo(self, lost: Any, give_up: float | None) -> None:
-        remade = threading.Event()
-        self.dispatcher.post(self.dispatcher.remake, self.datum, lost, remade.set)
-        while not remade.wait(_CHECK_S):
-            if self.dispatcher.stopped.is_set():
-                raise TaskLostError("the result was lost with its node, after the Fleet was shut down")
-            if give_up is not None and time.monotonic() > give_up:
-                raise TimeoutError
-        if self.datum.error:
-            raise self.datum.error
+    def _remade(self, lost: InStore, give_up: float | None) -> Any:
+        self.owner.unreadable(self.value, lost.ref)
+        with self._condition:
+            while self.data is lost:
+                if self.owner.stopped.is_set():
+                    raise TaskLostError("the result was lost with its node, after the Fleet was shut down")
+                if give_up is not None and time.monotonic() > give_up:
+                    raise _OutOfTimeError
+                self._condition.wait(_CHECK_S)
+            return self.data
+
+
+class _OutOfTimeError(TimeoutError):
+    pass
+
+
+def _after_loading(callback: Callable[[Any], object]) -> Callable[[Any], object]:
+    """To asyncio, no exception means a result. It would wait for ever if fetching that failed."""
+
+    def load_first(future: TaskFuture) -> None:
+        if not future.cancelled():
+            future._load(None)
+        callback(future)
+
+    return load_first

@@ -4,20 +4,20 @@ On a CPU the two are apart: the core goes back to Ray within a second of idling,
 milliseconds, while the process stays warm. A GPU goes back only together with its process.
 """
 
-import os
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayTaskError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 
-from passport.cluster.fleet.threads import Errands, Post, when_ready
-from passport.cluster.lanes.cpu import THREAD_VARIABLES, CpuLane
+from passport.cluster.fleet.threads import Post, Worker, when_ready
+from passport.cluster.lanes.cpu import CpuLane
 from passport.cluster.lanes.gpu import GpuLane
-from passport.cluster.runtime.remote import Remote, release, reserve
+from passport.cluster.lanes.threads import THREAD_VARIABLES
+from passport.cluster.runtime.remote import Remote
+from passport.cluster.runtime.reservations import release, reserve
 from passport.model.nodes import Node
 from passport.placement import messages as m
 from passport.placement.messages import LaneId, LaneState
@@ -26,28 +26,33 @@ from passport.placement.planner import RUNS_HELD
 OPEN_S = {"cpu": 1.0, "gpu": 2.0}  # with a new process
 RESERVE_S = 0.004
 _BLOCKED_S = 0.3  # Ray grants what it has in milliseconds
-_WARM_S = 120  # how long a CPU lane's process outlives its reservation
 _MOST_FAILURES = 3
 _CPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREAD_VARIABLES, "1")}
 
 
-def excused_pids(ray_node: dict[str, Any]) -> list[int]:
-    """The caller may hold an idle context on a GPU of its own node."""
-    return [os.getpid()] if ray_node["NodeManagerHostname"] == socket.gethostname() else []
+class Site(NamedTuple):
+    """What the lanes of one node have in common."""
+
+    node: Node
+    relay_prefix: str  # of the name of its inspector
+    excused: tuple[int, ...]  # processes that may be on its GPUs
+    warm_s: float  # how long a CPU lane's process outlives its reservation
 
 
 @dataclass(eq=False)
 class Process:
     remote: Remote
     pid: int | None = None  # None until it has said hello
-    flights: list[Any] = field(default_factory=list)
+    dispatches: dict[int, Any] = field(default_factory=dict)  # by number, the oldest first
+    overruns: int = 0
+    handovers: int = 0  # objects that it owns, which are being copied for the caller
     seen: set[Any] = field(default_factory=set)  # what it has run before, and so is warm for
 
 
 @dataclass(eq=False)
-class Slot:
+class Lane:
     id: LaneId
-    node: Node
+    site: Site
     kind: str
     wanted: bool = False
     reservation: PlacementGroup | None = None
@@ -58,154 +63,180 @@ class Slot:
     lent: bool = False  # its core is with Ray for as long as its task waits
     spares: list[tuple[PlacementGroup, Process]] = field(default_factory=list)  # on GPUs that it did not want
 
+    @property
+    def node(self) -> Node:
+        return self.site.node
 
-class Keeper:
+
+class LaneManager:
     def __init__(
         self,
         post: Post,
         tell: Callable[[m.Event], None],
-        janitor: Errands,
+        janitor: Worker,
         share_gpus: bool,
+        options: dict[str, Any],
         may_use: Callable[[str], bool],
+        on_unusable: Callable[[str, str, bool], None],
     ) -> None:
-        """`tell` passes an event to the planner. `may_use` says whether a device is up."""
+        """`tell` passes an event to the planner. `options` are for each actor.
+
+        `may_use` says whether a device is up. `on_unusable` gets a device, why, and whether for good.
+        """
         self._post = post
         self._tell = tell
         self._janitor = janitor  # a call that concerns a frozen node may block
         self._share_gpus = share_gpus
+        self._options = options
         self._may_use = may_use
-        self.slots: dict[LaneId, Slot] = {}
-        self.by_node: dict[str, list[Slot]] = {}
-        self.excused: dict[str, list[int]] = {}  # by node
-        self.on_unusable: Callable[[str, str, bool], None] = lambda device_id, reason, for_good: None
+        self._on_unusable = on_unusable
+        self.by_id: dict[LaneId, Lane] = {}
+        self._by_node: dict[str, dict[LaneId, Lane]] = {}
         self._failures: dict[str, int] = {}  # by device: lanes in a row that did not start
 
-    def add(self, node: Node, device_id: str, kind: str, lanes: int) -> None:
+    def add(self, site: Site, device_id: str, kind: str, count: int) -> None:
         self._failures.pop(device_id, None)
-        for number in range(lanes):
-            self.slots.setdefault((device_id, number), Slot((device_id, number), node, kind)).node = node
-        self.by_node[node.ray_node_id] = [
-            slot
-            for device in node.devices
-            for n in range(device.cores or 1)
-            if (slot := self.slots.get((device.device_id, n)))
-        ]
+        for id_ in ((device_id, number) for number in range(count)):
+            lane = self.by_id.setdefault(id_, Lane(id_, site, kind))
+            self._by_node.get(lane.node.ray_node_id, {}).pop(
+                id_, None
+            )  # the device may be back on a new node
+            lane.site = site
+            self._by_node.setdefault(site.node.ray_node_id, {})[id_] = lane
 
-    def prewarm(self, lane: LaneId) -> None:
+    def remove(self, node_id: str) -> None:
+        """Its lanes have been discarded."""
+        for id_ in self._by_node.pop(node_id, ()):
+            del self.by_id[id_]
+            self._failures.pop(id_[0], None)
+
+    def on_node(self, node_id: str) -> list[Lane]:
+        return list(self._by_node.get(node_id, {}).values())
+
+    def prewarm(self, lane_id: LaneId) -> None:
         """Start a CPU lane's process, which takes nothing from Ray."""
-        slot = self.slots[lane]
-        slot.since = time.monotonic()
-        if slot.process is None:
-            self._start(slot, Remote(CpuLane, where=slot.node.ray_node_id, environment=_CPU_ENVIRONMENT))
+        lane = self.by_id[lane_id]
+        lane.since = time.monotonic()
+        if lane.process is None:
+            where, relay = lane.node.ray_node_id, lane.site.relay_prefix
+            self._start(
+                lane, Remote(CpuLane, relay, where=where, environment=_CPU_ENVIRONMENT, **self._options)
+            )
 
-    def open(self, lane: LaneId) -> None:
-        slot = self.slots[lane]
-        slot.wanted, slot.lent = True, False
-        if slot.kind == "cpu":
-            self.prewarm(lane)
-        if slot.reservation is None:
-            self._reserve(slot)
-        self._announce(slot)
+    def open(self, lane_id: LaneId) -> None:
+        lane = self.by_id[lane_id]
+        lane.wanted, lane.lent = True, False
+        if lane.kind == "cpu":
+            self.prewarm(lane_id)
+        if lane.reservation is None:
+            self._reserve(lane)
+        self._announce(lane)
 
-    def close(self, lane: LaneId) -> None:
-        slot = self.slots[lane]
-        slot.wanted, slot.since = False, time.monotonic()
-        if slot.kind == "gpu":
-            self._end_process(slot)
-        self._release(slot)
-        self._tell(m.LaneCost(lane, self._open_s(slot)))
+    def close(self, lane_id: LaneId) -> None:
+        if (lane := self.by_id.get(lane_id)) is None:
+            return
+        lane.wanted, lane.since = False, time.monotonic()
+        if lane.kind == "gpu":
+            if lane.process and lane.process.handovers:
+                return  # `tick` ends it
+            self._end_process(lane)
+        self._release(lane)
+        self._tell(m.LaneCost(lane_id, self._open_s(lane)))
 
-    def lend(self, slot: Slot) -> None:
-        if slot.kind == "cpu" and slot.granted:
-            self._release(slot)
-            slot.lent = True
+    def lend(self, lane: Lane) -> None:
+        if lane.kind == "cpu" and lane.granted:
+            self._release(lane)
+            lane.lent = True
 
-    def reclaim(self, slot: Slot) -> None:
-        self._tell(m.LaneChanged(slot.id, LaneState.OPENING))
-        self.open(slot.id)
+    def reclaim(self, lane: Lane) -> None:
+        self._tell(m.LaneChanged(lane.id, LaneState.OPENING))
+        self.open(lane.id)
 
-    def discard(self, slot: Slot) -> None:
+    def discard(self, lane: Lane) -> None:
         """Its process is dead, or must die."""
-        self._end_process(slot)
-        self._release(slot)
-        slot.wanted = False
-        self._tell(m.LaneChanged(slot.id, LaneState.CLOSED))
-        self._tell(m.LaneCost(slot.id, OPEN_S[slot.kind]))
+        self._end_process(lane)
+        self._release(lane)
+        lane.wanted = False
+        self._tell(m.LaneChanged(lane.id, LaneState.CLOSED))
+        self._tell(m.LaneCost(lane.id, OPEN_S[lane.kind]))
 
     def tick(self, now: float) -> None:
-        for slot in self.slots.values():
-            if slot.wanted:
+        for lane in self.by_id.values():
+            if lane.wanted:
                 if (
-                    slot.reservation
-                    and not slot.granted
-                    and not slot.blocked
-                    and now - slot.since > _BLOCKED_S
+                    lane.reservation
+                    and not lane.granted
+                    and not lane.blocked
+                    and now - lane.since > _BLOCKED_S
                 ):
-                    slot.blocked = True
-                    self._drop_spares(slot)
-                    self._tell(m.LaneChanged(slot.id, LaneState.BLOCKED))
-            elif slot.process and not slot.process.flights and now - slot.since > _WARM_S:
-                self.discard(slot)
+                    lane.blocked = True
+                    self._drop_spares(lane)
+                    self._tell(m.LaneChanged(lane.id, LaneState.BLOCKED))
+            elif (process := lane.process) and not (process.dispatches or process.handovers):
+                expired = process.pid and now - lane.since > lane.site.warm_s
+                if expired or lane.kind == "gpu":
+                    self.discard(lane)
 
-    def _open_s(self, slot: Slot) -> float:
-        return RESERVE_S if slot.process and slot.process.pid else OPEN_S[slot.kind]
+    def _open_s(self, lane: Lane) -> float:
+        return RESERVE_S if lane.process and lane.process.pid else OPEN_S[lane.kind]
 
-    def _reserve(self, slot: Slot) -> None:
-        slot.reservation = reservation = reserve({slot.kind.upper(): 1}, slot.node.ray_node_id)
-        slot.granted, slot.blocked, slot.since = False, False, time.monotonic()
-        when_ready(reservation.ready(), self._post, self._granted, slot, reservation)
+    def _reserve(self, lane: Lane) -> None:
+        lane.reservation = reservation = reserve({lane.kind.upper(): 1}, lane.node.ray_node_id)
+        lane.granted, lane.blocked, lane.since = False, False, time.monotonic()
+        when_ready(reservation.ready(), self._post, self._granted, lane, reservation)
 
-    def _granted(self, slot: Slot, reservation: PlacementGroup, answer: Any) -> None:
-        if slot.reservation is not reservation:
+    def _granted(self, lane: Lane, reservation: PlacementGroup, answer: Any) -> None:
+        if lane.reservation is not reservation:
             return
         if isinstance(answer, Exception):
-            self.discard(slot)
+            self.discard(lane)
             return
-        slot.granted = True
-        if slot.kind == "gpu":
-            node = slot.node
+        lane.granted = True
+        if lane.kind == "gpu":
+            node = lane.node
             ids = {token: node.devices[index].device_id for token, index in node.gpu_tokens.items()}
-            settings = ids, self._share_gpus, self.excused[node.ray_node_id], copy_threads(node)
-            self._start(
-                slot,
-                Remote(GpuLane, *settings, where=reservation, num_gpus=1, max_concurrency=RUNS_HELD["gpu"]),
-            )
-        self._announce(slot)
+            settings = lane.site.relay_prefix, ids, self._share_gpus, lane.site.excused, copy_threads(node)
+            options = {"num_gpus": 1, "max_concurrency": RUNS_HELD["gpu"], **self._options}
+            self._start(lane, Remote(GpuLane, *settings, where=reservation, **options))
+        self._announce(lane)
 
-    def _start(self, slot: Slot, remote: Remote) -> None:
-        slot.process = Process(remote)
-        when_ready(remote.send("hello"), self._post, self._greeted, slot, slot.process)
+    def _start(self, lane: Lane, remote: Remote) -> None:
+        lane.process = Process(remote)
+        when_ready(remote.send("hello"), self._post, self._greeted, lane, lane.process)
 
-    def _greeted(self, slot: Slot, process: Process, answer: Any) -> None:
-        if slot.process is not process:
+    def _greeted(self, lane: Lane, process: Process, answer: Any) -> None:
+        if lane.process is not process:
             return
-        device_id = slot.id[0]
+        device_id = lane.id[0]
         if isinstance(answer, Exception):
-            self.discard(slot)
+            self.discard(lane)
             self._failures[device_id] = self._failures.get(device_id, 0) + 1
-            if self._failures[device_id] >= _MOST_FAILURES:
-                cause = answer.cause if isinstance(answer, RayTaskError) else "their processes die"
-                self.on_unusable(device_id, f"its lanes do not start: {cause}", True)
+            if isinstance(answer, RuntimeEnvSetupError):
+                cause = " ".join(str(answer).split())[-600:]
+                self._on_unusable(device_id, f"its runtime_env cannot be set up: {cause}", True)
+            elif self._failures[device_id] >= _MOST_FAILURES:
+                cause = str(answer.cause) if isinstance(answer, RayTaskError) else "their processes die"
+                self._on_unusable(device_id, f"its lanes do not start: {cause}", True)
             return
         self._failures.pop(device_id, None)
         process.pid, token, outsider = answer
-        got = slot.node.devices[slot.node.gpu_tokens[token]].device_id if token else device_id
+        got = lane.node.devices[lane.node.gpu_tokens[token]].device_id if token else device_id
         if got != device_id:
-            self._wrong_gpu(slot, got, usable=not outsider)
+            self._wrong_gpu(lane, got, usable=not outsider)
         elif outsider:
-            self.discard(slot)
+            self.discard(lane)
         else:
-            self._drop_spares(slot)
-            self._tell(m.LaneCost(slot.id, RESERVE_S if slot.kind == "cpu" else OPEN_S["gpu"]))
-            self._announce(slot)
+            self._drop_spares(lane)
+            self._tell(m.LaneCost(lane.id, RESERVE_S if lane.kind == "cpu" else OPEN_S["gpu"]))
+            self._announce(lane)
         if outsider:
-            self.on_unusable(got, outsider, False)
+            self._on_unusable(got, outsider, False)
 
-    def _wrong_gpu(self, slot: Slot, got: str, usable: bool) -> None:
+    def _wrong_gpu(self, lane: Lane, got: str, usable: bool) -> None:
         """Ray chooses the GPU. Keep this one from being handed out again, and ask for another."""
-        assert slot.reservation and slot.process
-        held, other = (slot.reservation, slot.process), self.slots.get((got, 0))
-        slot.reservation = slot.process = None
+        assert lane.reservation and lane.process
+        held, other = (lane.reservation, lane.process), self.by_id.get((got, 0))
+        lane.reservation = lane.process = None
         if usable and other and self._may_use(got):
             self._end_process(other)
             self._release(other)
@@ -213,29 +244,29 @@ class Keeper:
             other.wanted = other.granted = True
             self._announce(other)
         else:
-            slot.spares.append(held)
-        self._reserve(slot)
+            lane.spares.append(held)
+        self._reserve(lane)
 
-    def _announce(self, slot: Slot) -> None:
-        if slot.wanted and slot.granted and slot.process and slot.process.pid:
-            self._tell(m.LaneChanged(slot.id, LaneState.READY))
+    def _announce(self, lane: Lane) -> None:
+        if lane.wanted and lane.granted and lane.process and lane.process.pid:
+            self._tell(m.LaneChanged(lane.id, LaneState.READY))
 
-    def _end_process(self, slot: Slot) -> None:
-        if slot.process:
-            self._janitor.add(slot.process.remote.kill)
-        slot.process = None
-        self._drop_spares(slot)
+    def _end_process(self, lane: Lane) -> None:
+        if lane.process:
+            self._janitor.add(lane.process.remote.kill)
+        lane.process = None
+        self._drop_spares(lane)
 
-    def _release(self, slot: Slot) -> None:
-        if slot.reservation:
-            self._janitor.add(release, slot.reservation)
-        slot.reservation, slot.granted, slot.lent = None, False, False
+    def _release(self, lane: Lane) -> None:
+        if lane.reservation:
+            self._janitor.add(release, lane.reservation)
+        lane.reservation, lane.granted, lane.lent = None, False, False
 
-    def _drop_spares(self, slot: Slot) -> None:
-        for reservation, process in slot.spares:
+    def _drop_spares(self, lane: Lane) -> None:
+        for reservation, process in lane.spares:
             self._janitor.add(process.remote.kill)
             self._janitor.add(release, reservation)
-        slot.spares = []
+        lane.spares = []
 
 
 def copy_threads(node: Node) -> int:

@@ -1,62 +1,157 @@
 """`Fleet.map`: results in order, with a bounded number of tasks and bytes under way."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from itertools import islice
+from concurrent.futures import wait
 from typing import Any
 
-from passport.cluster.fleet.future import TaskFuture
+import numpy as np
+
+from passport.cluster.fleet.future import InStore, TaskFuture
+from passport.cluster.fleet.threads import log
 from passport.model.errors import UsageError
 
-_WHOLE = 100_000  # a collection up to this long is submitted at once, as by any Executor
+_WHOLE = 100_000  # a lazy collection, such as a range, is submitted at once up to this length
 _WINDOW, _WINDOW_BYTES = 2048, 2**30
 
 
-def stream(
-    submit: Callable[[tuple[Any, ...]], TaskFuture],
-    iterables: tuple[Iterable[Any], ...],
-    timeout_s: float | None,
-    buffersize: int | None,
-    lanes: int,
-) -> Iterator[Any]:
-    if buffersize is not None and buffersize < 1:
-        raise UsageError(f"buffersize must be at least 1, not {buffersize}")
-    give_up = None if timeout_s is None else time.monotonic() + timeout_s
-    calls = zip(*iterables, strict=False)
-    whole = buffersize is None and any(isinstance(each, Sized) and len(each) <= _WHOLE for each in iterables)
-    least = min(2 * lanes + 2, buffersize or _WINDOW)
-    window = deque(map(submit, calls if whole else islice(calls, least)))
+def _is_submitted_whole(items: Iterable[Any]) -> bool:
+    if isinstance(items, list | tuple | set | frozenset | dict | deque | np.ndarray):
+        return True
+    try:
+        return isinstance(items, Sized) and len(items) <= _WHOLE
+    except (OverflowError, TypeError):
+        return False
 
-    def extend() -> bool:
-        args = next(calls, None)
-        if args is not None:
-            window.append(submit(args))
-        return args is not None
 
-    def results() -> Iterator[Any]:
-        most = buffersize or least  # until a first result tells how large they are
+class Feed:
+    """The calls of one map. The caller's iterators are only ever advanced in the caller's own threads."""
+
+    def __init__(
+        self,
+        submit: Callable[[tuple[Any, ...]], TaskFuture],
+        iterables: tuple[Iterable[Any], ...],
+        buffersize: int | None,
+        lanes: int,
+    ) -> None:
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise UsageError(f"buffersize must be at least 1, not {buffersize}")
+        self._submit: Any = submit  # None once there is no more to submit
+        self._calls = zip(*iterables, strict=False)
+        self._is_finite = any(map(_is_submitted_whole, iterables))
+        self._buffersize = buffersize
+        self._least = min(2 * lanes + 2, buffersize or _WINDOW)
+        self._most = buffersize or self._least  # until a first result tells how large they are
+        self._window: deque[TaskFuture] = deque()
+        self._lock = threading.RLock()
+        self._error: Exception | None = None  # from the source, for the reader once it gets that far
+        self._thread = threading.current_thread()
+        self.begun = self.dropped = False
+        self.on_exhausted: Callable[[Feed], None] | None = None
+        while (len(self._window) < self._least or (self._is_finite and not buffersize)) and self._extend():
+            pass
+        if self._error is not None:
+            raise self._error
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._submit is None
+
+    def _extend(self) -> bool:
+        with self._lock:
+            if self._submit is None:
+                return False
+            try:
+                if (args := next(self._calls, None)) is not None:
+                    self._window.append(self._submit(args))
+                    return True
+            except Exception as error:
+                self._error = error
+                if self.dropped:
+                    log.error("a map that nobody reads has stopped", exc_info=error)
+            self._exhaust()
+            return False
+
+    def _exhaust(self) -> None:
+        with self._lock:
+            notify, self.on_exhausted, self._submit, self._calls = self.on_exhausted, None, None, zip()
+        if notify:
+            notify(self)
+
+    def _resize(self, done: TaskFuture) -> None:
+        """Going by the latest result and the latest input."""
+        size_bytes = (
+            1 + self._window[-1].input_bytes + (done.data.size_bytes if type(done.data) is InStore else 0)
+        )
+        self._most = self._buffersize or max(self._least, min(_WINDOW, _WINDOW_BYTES // size_bytes))
+
+    def results(self, give_up: float | None) -> Iterator[Any]:
+        window, self.begun = self._window, True
         try:
-            while window:
+            while window or self._extend():
                 # Far ahead only while the next result is not there, so that a slow source delays none.
-                while len(window) < (least if window[0].done() else most) and extend():
+                while len(window) < (self._least if window[0].done() else self._most) and self._extend():
                     pass
-                value = window[0].result(None if give_up is None else give_up - time.monotonic())
-                most = buffersize or max(
-                    least, min(_WINDOW, _WINDOW_BYTES // _size_bytes(window[0], window[-1]))
-                )
+                taken = [window[0].result(None if give_up is None else give_up - time.monotonic())]
+                if self._submit:
+                    self._resize(window[0])
                 window.popleft()
-                yield value
-                if not window:
-                    extend()
+                yield taken.pop()  # no name holds the value meanwhile
+            if self._error is not None:
+                raise self._error
         finally:
-            for future in window:
-                future.cancel()
+            self.cancel()
 
-    return results()
+    def cancel(self) -> None:
+        self._exhaust()
+        while self._window:
+            self._window.pop().cancel()
+
+    def drop(self) -> None:
+        """Nobody will read it, so no reader will make it go on. This never waits for a task."""
+        self.dropped = True
+        if threading.current_thread() is self._thread and not self._buffersize:
+            size_bytes = 0
+            while len(self._window) < _WINDOW and size_bytes < _WINDOW_BYTES and self._extend():
+                size_bytes += self._window[-1].input_bytes
+
+    def finish(self, may_wait: bool) -> None:
+        """At shutdown: submit the rest, unless the caller has begun to read what may be endless."""
+        if self.begun and not self._is_finite:
+            return
+        under_way = deque(self._window)
+        while self._extend():
+            under_way.append(self._window[-1])
+            while may_wait and len(under_way) >= self._most:
+                wait([oldest := under_way.popleft()])
+                if self._window:
+                    self._resize(oldest)
+            while self.dropped and len(self._window) > 1:
+                self._window.popleft()
 
 
-def _size_bytes(oldest: TaskFuture, newest: TaskFuture) -> int:
-    """What one task holds in the object store, going by the latest result and the latest input."""
-    facts = oldest.datum.facts
-    return 1 + (facts.size_bytes if facts else 0) + newest.input_bytes
+class Results(Iterator[Any]):
+    """What `map` returns. Unlike a generator, it notices being dropped unread."""
+
+    def __init__(self, feed: Feed, give_up: float | None) -> None:
+        self._feed = feed
+        self._results: Any = feed.results(give_up)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._results)
+
+    def close(self) -> None:
+        """Cancel the rest."""
+        self._results.close()
+        self._feed.cancel()
+
+    def __del__(self) -> None:
+        if not self._feed.begun:
+            self._feed.drop()

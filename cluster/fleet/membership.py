@@ -1,205 +1,263 @@
-"""Which nodes a Fleet has, kept up to date by a thread of its own: who joins, who leaves, who is frozen."""
+"""Which nodes a Fleet has: who joins, who leaves, who is frozen. A thread of its own keeps track of that."""
 
-import contextlib
+import os
+import queue
+import socket
 import threading
 import time
-from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-import ray
-
-from passport.cluster.fleet.lane_manager import excused_pids
-from passport.cluster.fleet.threads import Post, log
+from passport.cluster.fleet.admission import Admission, Described
+from passport.cluster.fleet.inspectors import Inspectors
+from passport.cluster.fleet.threads import Post, log, when_ready
 from passport.cluster.nodes.demand import ClusterState
 from passport.cluster.nodes.describe import offers_devices
-from passport.cluster.nodes.inspector import Inspector, Pulse
-from passport.cluster.nodes.profiles import live_profiles, load_profiles
-from passport.cluster.probing.sweep import probe_nodes
-from passport.cluster.runtime.connect import connection, live_nodes
-from passport.cluster.runtime.remote import NoAnswerError, Remote, fetch
+from passport.cluster.nodes.inspector import Pulse
+from passport.cluster.nodes.profiles import load_profiles
+from passport.cluster.runtime.connect import live_nodes
+from passport.cluster.runtime.ray_internals import connection
+from passport.cluster.runtime.remote import NoAnswerError, Remote, fetch, ready_among
 from passport.cost import Profile
 from passport.model.errors import PassportError
-from passport.model.nodes import SUFFIX_MARK, Node, name_apart
+from passport.model.nodes import Node, name_apart
 
 FROZEN_S = 10
 _BEAT_S = 0.5
 _VERDICTS_S = 1.5
 _START_S = 30
 _RETRY_S = 10
+GpuLanes = Mapping[str, int | None]  # the process of each GPU's lane
 
 
-@dataclass(eq=False)
-class Member:
-    ray_node: dict[str, Any]
-    scout: Remote
-    asked: Any  # the scout's open call
-    asked_at: float = field(default_factory=time.monotonic)
-    misses: int = 0
-    node: Node | None = None  # None until it has described itself
-    has_cupy: bool = False
-    joined: bool = False  # its devices were handed to the dispatcher
-    frozen: bool = False
-    # Set by the dispatcher, for the next pulse.
-    busy_pids: Collection[int] = ()
-    gpu_lanes: dict[str, int | None] = field(default_factory=dict)
-    gpu_asked: tuple[Any, dict[str, int | None]] | None = None
+class Watch(NamedTuple):
+    """What the dispatcher wants to know of a node."""
+
+    busy_pids: tuple[int, ...] = ()
+    gpus: GpuLanes = {}  # to be checked for outsiders
+
+
+class Census(NamedTuple):
+    nodes: int = 0
+    joining: bool = False
+    answering: frozenset[str] = frozenset()
+    with_exclusions: frozenset[str] = frozenset()
 
 
 class Listener(Protocol):
-    def node_up(self, member: Member, profiles: list[Profile]) -> None: ...
+    """Its methods are posted to the dispatcher."""
+
+    def node_up(self, described: Described, profiles: list[Profile]) -> None: ...
     def reprofiled(self, profiles: list[Profile]) -> None: ...
-    def node_down(self, member: Member, reason: str, for_good: bool) -> None: ...
-    def pulse(self, member: Member, pulse: Pulse) -> None: ...
-    def strangers(self, member: Member, lanes: dict[str, int | None], found: dict[str, bool]) -> None: ...
+    def node_down(self, node: Node, reason: str, for_good: bool) -> None: ...
+    def pulse(self, node_id: str, pulse: Pulse) -> None: ...
+    def strangers(self, node_id: str, lanes: GpuLanes, found: dict[str, bool]) -> None: ...
+    def relayed(self, messages: Any) -> None: ...
     def cluster_state(self, state: ClusterState) -> None: ...
     def disconnected(self, reason: str) -> None: ...
 
 
-def _probing_state(profile: Profile | None) -> str:
-    """One that left and is back counts as missing. One that was retired while it was there stays so."""
-    return "missing" if profile is None or profile.state != profile.live_state else profile.state
+@dataclass(eq=False)
+class _Member:
+    ray_node: dict[str, Any]
+    inspector: Remote  # the one that was last asked
+    asked: Any  # its open call; None while the node is not watched
+    due_at: float = 0.0
+    misses: int = 0
+    described: Described | None = None
+    probed: bool = False
+    joined: bool = False  # its devices were handed to the dispatcher
+    frozen: bool = False
+    gpus_asked: tuple[Any, GpuLanes] | None = None
+    relay_asked: Any = None
 
 
-class Roster:
-    def __init__(self, registry: Remote, post: Post, listener: Listener, exclude: Collection[str]) -> None:
+class Membership:
+    def __init__(
+        self,
+        registry: Remote,
+        inspectors: Inspectors,
+        post: Post,
+        exclude: Collection[str],
+        each_beat: Callable[[], None],
+    ) -> None:
         self._registry = registry
+        self._inspectors = inspectors
         self._post = post
-        self._listener = listener
-        self._exclude = set(exclude)
-        self.members: dict[str, Member] = {}  # replaced, never changed, so that any thread may read it
+        self._each_beat = each_beat
+        self._stop = threading.Event()
+        self._admission = Admission(registry, exclude, self._stop)
+        self._members: dict[str, _Member] = {}
         self._retry_at: dict[str, float] = {}
-        self._lapsed: dict[str, Member] = {}  # they lost their scout, but Ray still counts them alive
-        self._probing: threading.Thread | None = None
+        self._lapsed: dict[str, Node] = {}  # they lost their inspector, but Ray still counts them alive
         self._state_asked: Any = None
         self._version: Any = None
         self._version_asked: Any = None
         self._version_at = 0.0
-        self.to_confirm: deque[Profile] = deque()  # suspects that the Fleet is not using just now
-        self._stop = threading.Event()
+        self._suspects: queue.SimpleQueue[Profile] = queue.SimpleQueue()
         self._connection = connection()
-        self._thread = threading.Thread(target=self._watch, name="passport-roster", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="passport-membership", daemon=True)
+        # These two are replaced, never changed. The dispatcher writes the first, and this thread the second.
+        self.watches: Mapping[str, Watch] = {}
+        self.census = Census()
 
-    def gather(self) -> list[Node]:
+    def gather(self, listener: Listener) -> list[Node]:
         """Meet the nodes that are there now."""
+        self._listener = listener
         self._follow_ray()
-        if asked := [member.asked for member in self.members.values()]:
-            ray.wait(asked, num_returns=len(asked), timeout=_START_S)
+        ready_among([member.asked for member in self._members.values()], _START_S)
         self._listen()
-        return [member.node for member in self.members.values() if member.node]
+        return [member.described.node for member in self._members.values() if member.described]
 
     def start(self) -> None:
         """Returns once there is a device to work on, which on a first run takes a sweep."""
         self._admit(wait=True)
+        self._count()
         self._thread.start()
+
+    def confirm(self, suspect: Profile) -> None:
+        """Have it probed. Any thread may call this."""
+        self._suspects.put(suspect)
 
     def stop(self) -> None:
         self._stop.set()
 
-    def excludes(self, node: Node, device_id: str | None = None) -> bool:
-        return bool(
-            self._exclude & {device_id, node.name, node.name.partition(SUFFIX_MARK)[0], node.ray_node_id}
-        )
+    def join(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._admission.thread:
+            self._admission.thread.join()
 
-    def _watch(self) -> None:
+    def _run(self) -> None:
         while not self._stop.wait(_BEAT_S):
-            # Any call to Ray would now start a new cluster.
             if connection() != self._connection:
+                self._stop.set()
                 self._post(self._listener.disconnected, "Ray was shut down under the Fleet")
                 return
             try:
+                self._read_state()
                 self._listen()
                 self._follow_ray()
                 self._admit(wait=False)
-                self._read_state()
+                self._count()
+                self._inspectors.end_unused()
                 self._read_verdicts()
                 self._confirm()
+                self._each_beat()
             except Exception as error:
-                if not self._stop.is_set():
+                if not self._stop.is_set() and connection() == self._connection:
                     log.warning("cannot follow the cluster: %s", error)
                     self._stop.wait(_RETRY_S)
 
+    def _count(self) -> None:
+        members = self._members.items()
+        self.census = Census(
+            len(members),
+            any(not member.joined for _, member in members),
+            frozenset(id_ for id_, member in members if member.described and not member.frozen),
+            frozenset(
+                id_ for id_, m in members if m.described and self._admission.excluded(m.described.node)
+            ),
+        )
+
     def _follow_ray(self) -> None:
         alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
-        for id_ in self.members.keys() - alive.keys():
-            self._drop(id_, "its node left the cluster", for_good=True)
-        for id_ in [id_ for id_ in self._lapsed if id_ not in alive]:
+        for id_ in self._members.keys() - alive.keys():
+            self._drop(id_)
+        for id_ in self._lapsed.keys() - alive.keys():
             self._post(self._listener.node_down, self._lapsed.pop(id_), "its node left the cluster", True)
-        for id_ in alive.keys() - self.members.keys():
+        self._retry_at = {id_: at for id_, at in self._retry_at.items() if id_ in alive}
+        for id_ in alive.keys() - self._members.keys():
             if time.monotonic() >= self._retry_at.get(id_, 0):
-                scout = Remote(Inspector, where=id_, max_concurrency=4)
-                self.members = self.members | {
-                    id_: Member(alive[id_], scout, scout.send("describe", alive[id_]))
-                }
+                inspector = self._inspectors.get(id_)
+                self._members[id_] = _Member(alive[id_], inspector, inspector.send("describe", alive[id_]))
 
-    def _drop(self, id_: str, reason: str, for_good: bool) -> None:
-        member = self.members[id_]
-        self.members = {key: other for key, other in self.members.items() if key != id_}
-        if member.node:
-            self._post(self._listener.node_down, member, reason, for_good)
-            if not for_good:
-                self._lapsed[id_] = member
+    def _drop(self, id_: str) -> None:
+        self._inspectors.end(id_)
+        if described := self._members.pop(id_).described:
+            self._lapsed[id_] = described.node
 
     def _listen(self) -> None:
-        asked = [member.asked for member in self.members.values()]
-        ready = set(ray.wait(asked, num_returns=len(asked), timeout=0)[0]) if asked else set()
-        described = {}
-        for id_, member in self.members.items():
-            if member.asked not in ready:
-                # Counting misses too keeps a pause of this process from looking like everyone else's.
-                member.misses += 1
-                silent = time.monotonic() - member.asked_at > FROZEN_S and member.misses > 5
-                if silent and member.joined and not member.frozen:
-                    member.frozen = True
-                    self._post(
-                        self._listener.node_down, member, f"its node gave no answer for {FROZEN_S} s", False
-                    )
+        ready = set(ready_among([m.asked for m in self._members.values() if m.asked is not None]))
+        answers = {}
+        for id_, member in list(self._members.items()):
+            if member.asked is not None and member.asked not in ready:
+                self._inspectors.get(id_)
+                self._note_silence(member)
                 continue
             try:
-                answer = fetch(member.asked)
+                answer = None if member.asked is None else fetch(member.asked)
             except PassportError as error:
-                if not member.node and id_ not in self._retry_at:
-                    log.warning(
-                        "node %s (%s) cannot be used: %s",
-                        member.ray_node["NodeManagerHostname"],
-                        id_[:8],
-                        error,
-                    )
-                self._retry_at[id_] = time.monotonic() + (1 if member.node else _RETRY_S)
-                self._drop(id_, "its node stopped answering", for_good=False)
+                self._lose_inspector(id_, member, error)
                 continue
-            if member.node is None:
-                described[id_], member.has_cupy = answer
-            else:
+            if member.described is None:
+                answers[id_] = answer
+            elif answer is not None:
                 member.joined, member.frozen = member.joined and not member.frozen, False
-                self._post(self._listener.pulse, member, answer)
-                self._ask_about_gpus(member)
-            member.asked = member.scout.send("pulse", member.busy_pids)
-            member.asked_at, member.misses = time.monotonic(), 0
-        named = [member.node for member in self.members.values() if member.node]
-        for node in name_apart(described.values(), named):
-            self.members[node.ray_node_id].node = node
+                self._post(self._listener.pulse, id_, answer)
+            self._ask(id_, member)
+        named = [member.described.node for member in self._members.values() if member.described]
+        for node in name_apart((answer[0] for answer in answers.values() if answer), named):
+            member, answer = self._members[node.ray_node_id], answers[node.ray_node_id]
+            excused = (os.getpid(),) * (member.ray_node["NodeManagerHostname"] == socket.gethostname())
+            member.described = Described(
+                node, member.ray_node["Resources"], bool(answer and answer[1]), excused
+            )
 
-    def _ask_about_gpus(self, member: Member) -> None:
+    def _note_silence(self, member: _Member) -> None:
+        member.misses += (
+            1  # counting these too keeps a pause of this process from looking like everyone else's
+        )
+        silent = time.monotonic() > member.due_at and member.misses > 5
+        if silent and member.described and member.joined and not member.frozen:
+            member.frozen, reason = True, f"its node gave no answer for {FROZEN_S} s"
+            self._post(self._listener.node_down, member.described.node, reason, False)
+
+    def _lose_inspector(self, id_: str, member: _Member, error: PassportError) -> None:
+        if member.described:
+            self._post(self._listener.node_down, member.described.node, "its node stopped answering", False)
+        elif id_ not in self._retry_at:
+            log.warning(
+                "node %s (%s) cannot be used: %s", member.ray_node["NodeManagerHostname"], id_[:8], error
+            )
+        self._retry_at[id_] = time.monotonic() + (1 if member.described else _RETRY_S)
+        self._drop(id_)
+
+    def _ask(self, id_: str, member: _Member) -> None:
+        watch = self.watches.get(id_, None if member.joined else Watch())
+        if watch is None:
+            member.asked = None
+            return
+        inspector, patience_s = self._inspectors.get(id_), FROZEN_S
+        if inspector is not member.inspector:
+            member.inspector, member.gpus_asked, member.relay_asked = inspector, None, None
+            patience_s *= 2  # it has yet to start
+        member.asked = inspector.send("pulse", watch.busy_pids)
+        member.due_at, member.misses = time.monotonic() + patience_s, 0
+        if member.relay_asked is None or ready_among([member.relay_asked]):
+            member.relay_asked = inspector.send("relayed")
+            when_ready(member.relay_asked, self._post, self._listener.relayed)
+        self._ask_about_gpus(id_, member, watch.gpus)
+
+    def _ask_about_gpus(self, id_: str, member: _Member, lanes: GpuLanes) -> None:
         """Apart from the pulse, so that a hung driver does not pass for a frozen node."""
-        if member.gpu_asked:
+        if member.gpus_asked:
             try:
                 self._post(
-                    self._listener.strangers, member, member.gpu_asked[1], fetch(member.gpu_asked[0], 0)
+                    self._listener.strangers, id_, member.gpus_asked[1], fetch(member.gpus_asked[0], 0)
                 )
             except NoAnswerError:
                 return
             except PassportError:
                 pass
-        lanes = member.gpu_lanes
-        member.gpu_asked = (
-            (member.scout.send("strangers", lanes, excused_pids(member.ray_node)), lanes) if lanes else None
-        )
+        member.gpus_asked = None
+        if lanes and member.described:
+            member.gpus_asked = member.inspector.send("strangers", lanes, member.described.excused), lanes
 
     def _read_state(self) -> None:
         self._state_asked = self._state_asked or self._registry.send("cluster_state")
-        if ray.wait([self._state_asked], timeout=_BEAT_S / 2)[0]:
+        if ready_among([self._state_asked], _BEAT_S / 2):
             asked, self._state_asked = self._state_asked, None
             self._post(self._listener.cluster_state, fetch(asked))
 
@@ -208,85 +266,38 @@ class Roster:
         if self._version_asked is None:
             if time.monotonic() > self._version_at + _VERDICTS_S:
                 self._version_asked = self._registry.send("read", "version", [])
-        elif ray.wait([self._version_asked], timeout=0)[0]:
+        elif ready_among([self._version_asked]):
             asked, self._version_asked, self._version_at = self._version_asked, None, time.monotonic()
             if (version := fetch(asked)) != self._version:
                 stored, self._version = load_profiles(self._registry), version
-                joined = (member for member in self.members.values() if member.joined)
-                self._post(self._listener.reprofiled, [p for m in joined for p in self._profiles(m, stored)])
+                joined = (m.described for m in self._members.values() if m.joined and m.described)
+                profiles = [p for described in joined for p in self._admission.profiles(described, stored)]
+                self._post(self._listener.reprofiled, profiles)
 
     def _confirm(self) -> None:
-        if self.to_confirm and not (self._probing and self._probing.is_alive()):
-            suspect = self.to_confirm.popleft()
-            if (member := self.members.get(suspect.ray_node_id)) and member.node:
-                others = [d.device_id for d in member.node.devices if d.device_id != suspect.device_id]
-                self._in_background(self._probe_again, member.node, others)
-
-    def _probe_again(self, node: Node, spared: list[str]) -> None:
-        with contextlib.suppress(Exception):  # it then stays suspect until a sweep reaches it
-            probe_nodes(self._registry, [node], spared)
-
-    def _in_background(self, probe: Any, *arguments: Any) -> None:
-        self._probing = threading.Thread(target=probe, args=arguments, name="passport-probe", daemon=True)
-        self._probing.start()
+        if not self._suspects.empty() and not self._admission.is_probing:
+            suspect = self._suspects.get()
+            if (member := self._members.get(suspect.ray_node_id)) and member.described:
+                self._admission.begin_confirming(member.described.node, suspect.device_id)
 
     def _admit(self, wait: bool) -> None:
-        if self._probing and self._probing.is_alive():
-            return
-        new = [member for member in self.members.values() if member.node and not member.joined]
-        if not new:
+        new = {m: m.described for m in self._members.values() if m.described and not m.joined}
+        if not new or self._admission.is_probing:
             return
         self._version = self._version or self._registry.ask("read", "version", [])
-        profiles = load_profiles(self._registry)
-        unknown = [member for member in new if member.node and self._lacks_passport(member.node, profiles)]
-        for member in new:
-            if member not in unknown:
-                self._join(member, profiles)
+        stored = load_profiles(self._registry)
+        unknown = {
+            m: d.node for m, d in new.items() if not m.probed and self._admission.lacks_passport(d, stored)
+        }
+        for member in unknown:
+            member.probed = True
         if unknown and wait and len(unknown) == len(new):
-            self._probe(unknown, profiles)
+            self._admission.probe_new(list(unknown.values()))
+            stored, unknown = load_profiles(self._registry), {}
         elif unknown:
-            self._in_background(self._probe, unknown, profiles)
-
-    def _lacks_passport(self, node: Node, profiles: dict[str, Profile]) -> bool:
-        states = (
-            _probing_state(profiles.get(device.device_id))
-            for device in node.devices
-            if not self.excludes(node, device.device_id)
-        )
-        member = self.members[node.ray_node_id]
-        # A GPU that cannot be probed must not cost every Fleet a sweep.
-        wanted = {"missing"} | ({"unmeasured"} if member.has_cupy or not node.gpu_tokens else set())
-        return bool(wanted.intersection(states))
-
-    def _probe(self, members: list[Member], stored: dict[str, Profile]) -> None:
-        nodes = [member.node for member in members if member.node]
-        log.info("running a quick sweep of %s", ", ".join(node.name for node in nodes))
-        try:
-            spared = [d.device_id for node in nodes for d in node.devices if self.excludes(node, d.device_id)]
-            for trouble in probe_nodes(self._registry, nodes, spared).troubles:
-                log.warning("while probing new nodes, %s", trouble)
-            profiles = load_profiles(self._registry)
-        except Exception as error:
-            if self._stop.is_set():
-                return
-            if threading.current_thread() is not self._probing:
-                raise
-            log.warning("new nodes are used without new passports: %s", error)
-            profiles = stored
-        for member in members:
-            self._join(member, profiles)
-
-    def _profiles(self, member: Member, stored: dict[str, Profile]) -> list[Profile]:
-        assert member.node
-        node = member.node
-        profiles = [p for p in live_profiles(node, stored) if not self.excludes(node, p.device_id)]
-        for profile in profiles:
-            profile.has_cupy = member.has_cupy
-            if profile.device_kind == "cpu":
-                profile.memory_bytes = member.ray_node["Resources"].get("memory", profile.memory_bytes)
-        return profiles
-
-    def _join(self, member: Member, stored: dict[str, Profile]) -> None:
-        profiles, member.joined = self._profiles(member, stored), True
-        self._lapsed.pop(member.ray_node["NodeID"], None)
-        self._post(self._listener.node_up, member, profiles)
+            self._admission.begin_new(list(unknown.values()))
+        for member, described in new.items():
+            if member not in unknown:
+                member.joined = True
+                self._lapsed.pop(described.node.ray_node_id, None)
+                self._post(self._listener.node_up, described, self._admission.profiles(described, stored))

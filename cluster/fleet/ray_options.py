@@ -10,8 +10,9 @@ from passport.cluster.fleet.threads import log
 from passport.cluster.nodes.head import StorePath, start_head
 from passport.cluster.nodes.snapshot import Snapshot
 from passport.cluster.probing.sweep import probe_nodes
-from passport.cluster.runtime.connect import connect, connection
-from passport.cluster.runtime.remote import NODE_ID
+from passport.cluster.runtime.connect import connect
+from passport.cluster.runtime.ray_internals import connection
+from passport.cluster.runtime.reservations import NODE_ID
 from passport.model.classes import find_class, find_dtype
 from passport.model.errors import PlacementError, UsageError
 from passport.model.nodes import find_device

@@ -1,54 +1,80 @@
 """Waits for ObjectRefs that tasks were given, and has each described on the node where it lies."""
 
-import contextlib
 import queue
-import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-import ray
-from ray._raylet import split_buffer, unpack_pickle5_buffers  # type: ignore[attr-defined]
 from ray.experimental import get_local_object_locations
 
-from passport.cluster.fleet.arguments import Datum
-from passport.cluster.fleet.membership import Roster
+from passport.cluster.fleet.inspectors import Inspectors
 from passport.cluster.fleet.threads import Post, log, when_ready
-from passport.cluster.runtime.connect import is_client
-from passport.cluster.tasks import messages as wire
+from passport.cluster.runtime.connect import own_node
+from passport.cluster.runtime.ray_internals import is_client, plain_arrays_among
+from passport.cluster.runtime.remote import ready_among
+from passport.cluster.tasks.outlines import likeness
+from passport.model.lru import ByteLru
+from passport.placement import graph_messages as g
+from passport.placement.values import Facts, Value
 
 _BATCH = 16  # the first tasks start while later inputs are still being described
 _POLL_S = 0.005
-_PLAIN_ARRAY = re.compile(rb".{,20}numpy\.[\w.]+..._frombuffer.{,400}", re.DOTALL)  # its whole pickle
+_KNOWN_BYTES, _ENTRY_BYTES = 2**25, 2**10
 
 
-class Resolver:
-    def __init__(self, roster: Roster, post: Post, on_ready: Callable[[Datum], None]) -> None:
-        self._roster = roster
+class RefWatcher:
+    def __init__(
+        self,
+        inspectors: Inspectors,
+        answering: Callable[[], Collection[str]],
+        home: str,
+        post: Post,
+        report: Callable[[g.Event], None],
+    ) -> None:
+        """`answering` gives the nodes that may be asked."""
+        self._inspectors = inspectors
+        self._answering = answering
+        self._home = home
         self._post = post
-        self._on_ready = on_ready
-        self._waiting: dict[Any, list[Datum]] = {}  # by ref. The dispatcher's thread owns this
-        self._node = None if is_client() else ray.get_runtime_context().get_node_id()
+        self._report = report
+        self._node = own_node()
+        # The dispatcher's thread owns these two.
+        self._waiting: dict[Any, list[Value]] = {}  # by ref
+        self._known: ByteLru[Facts] = ByteLru(_KNOWN_BYTES)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._watch, name="passport-resolver", daemon=True).start()
+        self.thread = threading.Thread(target=self._watch, name="passport-refs", daemon=True)
+        self.thread.start()
 
-    def add(self, datum: Datum) -> None:
-        if datum.ref not in self._waiting:
-            self._inbox.put(datum.ref)
-        self._waiting.setdefault(datum.ref, []).append(datum)
+    def find(self, value: Value) -> None:
+        if facts := self._known.get(value.data.binary()):
+            self._report(g.Made(value, value.data, facts))
+            return
+        if value.data not in self._waiting:
+            self._inbox.put(value.data)
+        self._waiting.setdefault(value.data, []).append(value)
 
     def stop(self) -> None:
+        self._waiting.clear()
+        self._known.clear()
         self._inbox.put(None)
+
+    def _described(self, refs: list[Any], places: dict[Any, Any], likenesses: Any) -> None:
+        for ref, like in zip(
+            refs, likenesses if isinstance(likenesses, list) else [None] * len(refs), strict=True
+        ):
+            place = places.get(ref, {})
+            facts = Facts(
+                ref.binary(), place.get("object_size") or 0, like, frozenset(place.get("node_ids", ()))
+            )
+            self._known.put(facts.key, facts, _ENTRY_BYTES + (like.size_bytes if like else 0))
+            for value in self._waiting.pop(ref, ()):
+                self._report(g.Made(value, ref, facts))
+
+    # Its own thread
 
     def _watch(self) -> None:
         pending: list[Any] = []
-        while True:
-            while not pending or not self._inbox.empty():
-                if (ref := self._inbox.get()) is None:
-                    return
-                pending.append(ref)
-            if not ray.is_initialized():
-                return
+        while self._take_new(pending):
             try:
                 pending = self._describe_ready(pending)
             except Exception as error:  # a ref of another cluster, say: the lane will report it
@@ -56,58 +82,36 @@ class Resolver:
                 self._post(self._described, pending, {}, None)
                 pending = []
 
+    def _take_new(self, pending: list[Any]) -> bool:
+        while not pending or not self._inbox.empty():
+            pending.append(self._inbox.get())
+            if pending[-1] is None:
+                return False
+        return True
+
     def _describe_ready(self, pending: list[Any]) -> list[Any]:
-        ready, rest = ray.wait(pending, num_returns=len(pending), timeout=0, fetch_local=False)
-        if not ready:
-            ready, rest = ray.wait(pending, timeout=_POLL_S, fetch_local=False)
+        ready = ready_among(pending, fetching=False) or ready_among(pending, _POLL_S, 1, fetching=False)
         places = {} if is_client() or not ready else get_local_object_locations(ready)
+        # Plain arrays on this node take a third of the time here. Other values may be costly to unpickle.
         here = [r for r, at in places.items() if self._node in at["node_ids"] and not at.get("did_spill")]
         seen: set[Any] = set()
         for start in range(0, len(here), 4 * _BATCH):
-            if arrays := _arrays_among(here[start : start + 4 * _BATCH]):
-                self._post(self._described, list(arrays), places, list(arrays.values()))
+            if arrays := plain_arrays_among(here[start : start + 4 * _BATCH]):
+                self._post(self._described, list(arrays), places, list(map(likeness, arrays.values())))
                 seen.update(arrays)
-        scouts = {id_: m.scout for id_, m in self._roster.members.items() if m.node and not m.frozen}
+        answering = self._answering()
+        fallback = self._home if self._home in answering else min(answering, default=None)
         groups: dict[str | None, list[Any]] = {}
         for ref in (ref for ref in ready if ref not in seen):
             nodes = places.get(ref, {}).get("node_ids", ())
-            groups.setdefault(
-                next((node for node in nodes if node in scouts), next(iter(scouts), None)), []
-            ).append(ref)
+            groups.setdefault(next((node for node in nodes if node in answering), fallback), []).append(ref)
         for node, refs in groups.items():
             for start in range(0, len(refs), _BATCH):
                 batch = refs[start : start + _BATCH]
                 if node is None:
                     self._post(self._described, batch, places, None)
                 else:
-                    when_ready(
-                        scouts[node].send("stand_ins", batch), self._post, self._described, batch, places
-                    )
-        return rest
-
-    def _described(self, refs: list[Any], places: dict[Any, Any], stand_ins: Any) -> None:
-        for ref, stand_in in zip(
-            refs, stand_ins if isinstance(stand_ins, list) else [None] * len(refs), strict=True
-        ):
-            place = places.get(ref, {})
-            for datum in self._waiting.pop(ref, ()):
-                assert datum.facts
-                datum.facts.stand_in = stand_in
-                datum.facts.size_bytes = place.get("object_size") or getattr(datum.likeness(), "nbytes", 0)
-                datum.facts.nodes = frozenset(place.get("node_ids", ()))
-                self._on_ready(datum)
-
-
-def _arrays_among(refs: list[Any]) -> dict[Any, wire.Packed]:
-    """Stand-ins for the plain arrays in this node's store, in a third of the time that asking a scout takes.
-
-    Large ones are mapped, and never read. Other values may be costly to unpickle, and stay off the caller.
-    """
-    worker: Any = ray._private.worker.global_worker
-    found = {}
-    with contextlib.suppress(Exception):  # the scouts take what is left
-        for ref, raw in zip(refs, worker.core_worker.get_objects(refs, 0), strict=True):
-            pickled = raw.metadata == b"PYTHON" and unpack_pickle5_buffers(split_buffer(raw.data)[1])[0]
-            if pickled and _PLAIN_ARRAY.fullmatch(pickled):
-                found[ref] = wire.likeness(worker.deserialize_objects([raw], [ref])[0])
-    return found
+                    answer = self._inspectors.get(node).send("likenesses", batch)
+                    when_ready(answer, self._post, self._described, batch, places)
+        done = set(ready)
+        return [ref for ref in pending if ref not in done]

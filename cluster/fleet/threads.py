@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from passport.cluster.runtime.ray_internals import on_completed
+
 log = logging.getLogger("passport")
 
 
@@ -17,12 +19,10 @@ class Post(Protocol):
 
 def when_ready(ref: Any, post: Post, function: Callable[..., Any], *arguments: Any) -> None:
     """Post `function(*arguments, value)` once an object is there. An error arrives as the value."""
-    # `ref.future()` is built on this, and costs a lock and a Future more for every call to a lane.
-    # The callback keeps the ref: should a value over 100 kB arrive for none, Ray would abort the process.
-    ref._on_completed(lambda value, kept=ref: post(function, *arguments, value))
+    on_completed(ref, lambda value: post(function, *arguments, value))
 
 
-class Errands:
+class Worker:
     """Runs functions one after the other. Unlike a ThreadPoolExecutor, it still works while Python exits."""
 
     def __init__(self, name: str) -> None:
@@ -40,9 +40,9 @@ class Errands:
         self._queue.put(None)
 
     def _run(self) -> None:
-        while errand := self._queue.get():
+        while item := self._queue.get():
             try:
-                errand[0](*errand[1])
+                item[0](*item[1])
             except BaseException:
-                log.exception("error in %r", errand[0])
-            del errand
+                log.exception("error in %r", item[0])
+            del item

@@ -1,11 +1,13 @@
 """What Ray has free, and who waits for what. Read on the head, so that it also serves a `ray://` client."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
+import ray
+from ray.util.placement_group import PlacementGroup
 
-from passport.cluster.runtime.remote import NODE_ID
+from passport.cluster.runtime import ray_internals
+from passport.cluster.runtime.reservations import NODE_ID
 
 WISH_PREFIX = "passport-wish-"  # reservations that only show a backlog to the autoscaler
 _IN = 1  # of Ray's label operators
@@ -21,15 +23,19 @@ class Demand(NamedTuple):
 class ClusterState(NamedTuple):
     available: dict[str, dict[str, float]]  # by node
     demands: list[Demand]
+    draining: frozenset[str]
 
 
 def read_state() -> ClusterState:
-    state = get_cluster_resource_state(internal_kv_get_gcs_client())
-    groups = state.placement_group_load.placement_group_data
-    wishes = {group.placement_group_id.hex() for group in groups if group.name.startswith(WISH_PREFIX)}
-    demands = [_demand(entry.request, entry.count, None) for entry in state.pending_resource_requests]
+    state = ray_internals.resource_state()
+    demands = [
+        _demand(entry.request, entry.count, None)
+        for entry in state.pending_resource_requests
+        # One that waits within a reservation takes nothing more.
+        if not any("_group_" in name for name in entry.request.resources_bundle)
+    ]
     for gang in state.pending_gang_resource_requests:
-        if (owner := gang.details.partition(":")[0]) not in wishes:
+        if not _is_wish(owner := gang.details.partition(":")[0]):
             requests = gang.bundle_selectors[0].resource_requests if gang.bundle_selectors else gang.requests
             demands += [_demand(request, 1, owner) for request in requests]
     available = {
@@ -38,7 +44,14 @@ def read_state() -> ClusterState:
         }
         for node in state.node_states
     }
-    return ClusterState(available, demands)
+    draining = (node.node_id.hex() for node in state.node_states if node.status == ray_internals.DRAINING)
+    return ClusterState(available, demands, frozenset(draining))
+
+
+@lru_cache(4096)
+def _is_wish(reservation_id: str) -> bool:
+    table = ray.util.placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(reservation_id)))
+    return table["name"].startswith(WISH_PREFIX)
 
 
 def _demand(request: Any, count: int, reservation: str | None) -> Demand:

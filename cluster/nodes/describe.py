@@ -28,6 +28,7 @@ def describe(ray_node: dict[str, Any]) -> Node:
     return Node(
         name=name,
         ray_node_id=ray_node["NodeID"],
+        address=ray_node.get("NodeManagerAddress", ""),
         labels=ray_node.get("Labels", {}),
         devices=tuple(devices),
         gpu_tokens=tokens,

@@ -9,7 +9,8 @@ from typing import Any
 import ray
 
 from passport.cluster.nodes.demand import ClusterState, read_state
-from passport.cluster.runtime.connect import is_client, live_nodes
+from passport.cluster.runtime.connect import live_nodes, require_connection
+from passport.cluster.runtime.ray_internals import is_client
 from passport.cluster.runtime.remote import Remote
 from passport.model.settings import setting, store_path
 from passport.registry.service import StoreService
@@ -31,6 +32,7 @@ def head_node() -> dict[str, Any]:
 
 
 def scaled_down_nodes() -> list[str]:
+    require_connection()
     return [
         node["NodeID"] for node in ray.nodes() if not node["Alive"] and node.get("DeathReason") in _ON_PURPOSE
     ]

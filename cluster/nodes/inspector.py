@@ -1,7 +1,7 @@
-"""A Fleet's eyes on one node. It holds no resources."""
+"""The actor that answers questions about one node. It holds no resources."""
 
 import contextlib
-import pickle
+import queue
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ import ray
 
 from passport.cluster.nodes.describe import describe
 from passport.cluster.runtime.remote import Remote, fetch_all
-from passport.cluster.tasks import messages as wire
+from passport.cluster.tasks.outlines import likeness
+from passport.cluster.tasks.values import Packed
 from passport.kernels import gpus, software
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
@@ -23,6 +24,17 @@ class Pulse(NamedTuple):
 
 
 class Inspector:
+    def __init__(self) -> None:
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def relay(self, message: Any) -> None:
+        """From a lane to its Fleet: a busy lane cannot answer a call, and nothing can call a Fleet."""
+        self._messages.put(message)
+
+    def relayed(self) -> list[Any]:
+        """Waits until there is a message."""
+        return [self._messages.get(), *(self._messages.get() for _ in range(self._messages.qsize()))]
+
     def describe(self, ray_node: dict[str, Any]) -> tuple[Node, bool]:
         """The node, and whether it has CuPy."""
         return describe(ray_node), find_spec("cupy") is not None
@@ -53,30 +65,26 @@ class Inspector:
             found[device_id] = len(users) > bool(lane)
         return found
 
-    def stand_ins(self, refs: list[Any]) -> list[wire.Packed]:
-        return [_stand_in(ref) for ref in refs]
-
-    def hand_over(self, refs: list[Any]) -> tuple[bool, Any]:
-        """The value again, so that the caller owns it and it outlives the lane that made it."""
-        return True, ray.get(refs[0])
+    def likenesses(self, refs: list[Any]) -> list[Packed | None]:
+        return [_likeness(ref) for ref in refs]
 
 
 def ask_nodes(
     method: str, arguments: Mapping[str, tuple[Any, ...]], timeout_s: float
 ) -> tuple[dict[str, Any], dict[str, PassportError]]:
-    """One question to each node, by its id, through a scout that lives for just that."""
-    scouts = {id_: Remote(Inspector, where=id_) for id_ in arguments}
+    """One question to each node, by its id, through an inspector that lives for just that."""
+    inspectors = {id_: Remote(Inspector, where=id_) for id_ in arguments}
     try:
         return fetch_all(
-            {id_: scout.send(method, *arguments[id_]) for id_, scout in scouts.items()}, timeout_s
+            {id_: inspector.send(method, *arguments[id_]) for id_, inspector in inspectors.items()}, timeout_s
         )
     finally:
-        for scout in scouts.values():
-            scout.kill()
+        for inspector in inspectors.values():
+            inspector.kill()
 
 
-def _stand_in(ref: Any) -> wire.Packed:
+def _likeness(ref: Any) -> Packed | None:
     try:
-        return wire.likeness(ray.get(ref))
+        return likeness(ray.get(ref))
     except Exception:  # the lane will meet the same error, and report it as the task's
-        return wire.Packed(pickle.dumps(None))
+        return None

@@ -10,7 +10,8 @@ from ray.util.placement_group import PlacementGroup
 
 from passport.cluster.nodes.describe import describe
 from passport.cluster.probing.prober import DeviceProber
-from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, release, reserved
+from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote
+from passport.cluster.runtime.reservations import release, reserved
 from passport.kernels import catalogue
 from passport.kernels.catalogue import unmeasured
 from passport.kernels.probe import Progress
@@ -34,6 +35,12 @@ class Order:
     roll_call: bool  # the other devices are to be listed as present
     limit_s: float
     caller: tuple[str, int]  # host and process: it may hold an idle context on a GPU
+
+    @property
+    def reservation_names(self) -> list[str]:
+        """Known to the caller, which releases them should the agent not live to."""
+        count = 1 + len(self.node.gpu_tokens)
+        return [f"passport-sweep-{self.sweep_id}-{self.node.ray_node_id}-{n}" for n in range(count)]
 
 
 @dataclass
@@ -92,7 +99,10 @@ class Agent:
         ]
         if any(device.device_kind == "gpu" for device in devices):
             wishes += [(None, {"GPU": 1})] * len(node.gpu_tokens)
-        asked = [(cpu, stack.enter_context(reserved(wish, node.ray_node_id))) for cpu, wish in wishes]
+        asked = [
+            (cpu, stack.enter_context(reserved(wish, node.ray_node_id, name)))
+            for (cpu, wish), name in zip(wishes, self._order.reservation_names, strict=False)
+        ]
         give_up = time.monotonic() + min(panel.reserve_s, self._order.limit_s / 3)
         granted = []
         for cpu, reservation in asked:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
@@ -12,11 +13,20 @@ import ray
 from passport.cluster.nodes.describe import offers_devices
 from passport.cluster.nodes.head import StorePath, head, scaled_down_nodes
 from passport.cluster.probing.agent import Agent, Order
-from passport.cluster.runtime.connect import connect, live_nodes
-from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, fetch, fetch_all, on_node
+from passport.cluster.runtime.connect import connect, live_nodes, require_connection
+from passport.cluster.runtime.remote import (
+    ActorLostError,
+    NoAnswerError,
+    Remote,
+    fetch,
+    fetch_all,
+    on_node,
+    ready_among,
+)
+from passport.cluster.runtime.reservations import release_named
 from passport.kernels.catalogue import unmeasured
 from passport.model.errors import ClusterError, PassportError, StoreError, unknown
-from passport.model.nodes import SUFFIX_MARK, Node, name_apart
+from passport.model.nodes import Node, name_apart
 from passport.model.outcome import Outcome, troubles_of
 from passport.model.panel import MAX_AGE_S, Panel, choose_panel, load_panel
 from passport.model.records import Passport, Status, SweepResult, Trouble
@@ -25,6 +35,7 @@ OnProgress = Callable[[str, float, str], None]  # node, share done, what it is d
 
 _DESCRIBE_S = 45
 _POLL_S = 0.5
+_DYING_S = 1
 _REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
 
 
@@ -77,13 +88,15 @@ def probe_nodes(
     spared: Collection[str] = (),
     panel: Panel | None = None,
     witnesses: Collection[Node] = (),
+    stop: threading.Event | None = None,
 ) -> SweepResult:
     """A sweep, by default a quick one, of nodes that have described themselves, less the `spared` devices.
 
     `witnesses` are measured only along with a suspect: they tell whether the whole fleet has changed.
+    `stop` interrupts it.
     """
     with ExitStack() as stack:
-        run = _Sweep(registry, panel or load_panel("quick"), None, stack)
+        run = _Sweep(registry, panel or load_panel("quick"), None, stack, stop)
         return run.measure_and_confirm(nodes, {}, False, spared, witnesses)
 
 
@@ -100,7 +113,15 @@ def _listed(names: Iterable[str] | str) -> list[str]:
 
 
 class _Sweep:
-    def __init__(self, registry: Remote, panel: Panel, progress: OnProgress | None, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        registry: Remote,
+        panel: Panel,
+        progress: OnProgress | None,
+        stack: ExitStack,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self._stop = stop
         self._registry = registry
         self._panel = panel
         self._progress = progress
@@ -108,6 +129,13 @@ class _Sweep:
         self._end = time.monotonic() + panel.deadline_s
         self._ray_nodes = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
         self._agents: dict[str, Remote] = {}
+        self._unfinished: dict[Any, Order] = {}  # by the agent's answer
+        stack.callback(self._release_leftovers)  # runs last, when the agents have been killed
+
+    def _release_leftovers(self) -> None:
+        with suppress(ClusterError):
+            ready_among(list(self._unfinished), _DYING_S)  # until it is dead, an agent may reserve more
+            release_named(name for order in self._unfinished.values() for name in order.reservation_names)
 
     def _agent(self, node_id: str) -> Remote:
         if node_id not in self._agents:
@@ -197,17 +225,17 @@ class _Sweep:
             or Node(name=name.format(**self._ray_nodes[id_]), ray_node_id=id_, devices=())
             for id_ in silent
         ]
+        strangers = [
+            node.model_copy(update={"address": self._ray_nodes[id_]["NodeManagerAddress"]})
+            for id_, node in zip(silent, strangers, strict=True)
+        ]
         return [*name_apart(nodes.values(), strangers), *strangers], silent
 
     def select(self, nodes: list[Node], names: list[str]) -> list[Node]:
-        def aliases(node: Node) -> set[str]:
-            address = self._ray_nodes[node.ray_node_id]["NodeManagerAddress"]
-            return {node.name, node.name.partition(SUFFIX_MARK)[0], node.ray_node_id, address}
-
         for name in names:
-            if not any(name in aliases(node) for node in nodes):
+            if not any(name in node.aliases for node in nodes):
                 raise unknown("node", name, (node.name for node in nodes))
-        return [node for node in nodes if aliases(node).intersection(names)]
+        return [node for node in nodes if node.aliases.intersection(names)]
 
     def _probe(self, nodes: list[Node], spared: Collection[str]) -> None:
         left_s = self._end - time.monotonic()
@@ -219,17 +247,18 @@ class _Sweep:
             ]
             ids = tuple(device.device_id for device in node.devices if device.device_id not in spared)
             order = Order(self._sweep_id, node, ids, self._panel, self._roll_call, limit_s, caller)
-            running[self._agents[node.ray_node_id].send("sweep", order, self._registry)] = node
+            answer = self._agents[node.ray_node_id].send("sweep", order, self._registry)
+            running[answer], self._unfinished[answer] = node, order
         polls: dict[str, Any] = {}
         while running:
-            done, _ = ray.wait(list(running), num_returns=1, timeout=_POLL_S)
-            late = time.monotonic() > self._end
-            for answer in (
-                list(running) if late else ray.wait(list(running), num_returns=len(running), timeout=0)[0]
-            ):
+            done = ready_among(list(running), _POLL_S, count=1)
+            if self._stop and self._stop.is_set():
+                raise ClusterError("the sweep was stopped")
+            for answer in list(running) if time.monotonic() > self._end else ready_among(list(running)):
                 node = running.pop(answer)
                 try:
                     self._accept(fetch(answer, 0))
+                    del self._unfinished[answer]
                 except StoreError:
                     raise
                 except PassportError as error:
@@ -282,6 +311,7 @@ class _Sweep:
 def _responds(node_id: str) -> bool:
     """Ray takes 15 s to mark a node dead."""
     options: dict[str, Any] = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": on_node(node_id)}
+    require_connection()
     echo = ray.remote(**options)(lambda: True)
     try:
         return fetch(echo.remote(), 3)

@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import ray
-
 from passport.cluster.nodes.snapshot import Snapshot
 from passport.cluster.probing.sweep import probe_nodes, roll_call
-from passport.cluster.runtime.connect import is_client, knock
+from passport.cluster.runtime.connect import head_address, knock
 from passport.cluster.runtime.remote import Remote
 from passport.model.errors import ClusterError
 from passport.model.nodes import Node
@@ -55,7 +53,7 @@ class Watcher:
 
     def run(self) -> None:
         """Returns only by an error, such as the loss of the head."""
-        address = None if is_client() else ray.get_runtime_context().gcs_address
+        address = head_address()
         while True:
             if address and (silence := knock(address)):
                 raise ClusterError(f"lost the cluster at {address}: {silence}")

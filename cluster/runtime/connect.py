@@ -10,12 +10,9 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-# Under `uv run` Ray would upload the working directory. It reads this when it is imported.
-os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-
 import ray
-from ray._private.services import find_bootstrap_address
 
+from passport.cluster.runtime import ray_internals
 from passport.kernels.host import usable_cores
 from passport.model.errors import ClusterError, UsageError, one_line
 from passport.model.settings import setting
@@ -54,23 +51,26 @@ def connect(address: str | None = None, *, quiet: bool = False) -> None:
 
 def local_address() -> str | None:
     """Of a Ray that runs on this machine. A killed cluster leaves its address behind."""
-    address = find_bootstrap_address(None)
+    address = ray_internals.last_local_address()
     return address if address and knock(address) is None else None
 
 
-def connection() -> object:
-    """Stands for the present connection: None without one, and unequal to any earlier one."""
-    if is_client():
-        return ray.util.client.ray.get_context().client_worker
-    return ray._private.worker.global_worker.worker_id if ray.is_initialized() else None
+def require_connection() -> None:
+    """Call it before Ray in a background thread: with no connection, Ray would start a new cluster."""
+    if not ray.is_initialized():
+        raise ClusterError("Ray has been shut down")
 
 
-def is_client() -> bool:
-    """Whether this program reaches the cluster over `ray://`, and so has no node of its own."""
-    return ray.util.client.ray.is_connected()
+def own_node() -> str | None:
+    return None if ray_internals.is_client() else ray.get_runtime_context().get_node_id()
+
+
+def head_address() -> str | None:
+    return None if ray_internals.is_client() else ray.get_runtime_context().gcs_address
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
+    require_connection()
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
@@ -101,14 +101,7 @@ def _start_embedded(options: dict[str, Any]) -> None:
     if not os.access(Path.home(), os.W_OK) and "RAY_AUTH_TOKEN" not in os.environ:
         environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would save a new one in the home
     try:
-        with (
-            mock.patch.dict(os.environ, environment),
-            # Binds everything to loopback. Ray has already read the variable above in this process.
-            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            # Even with no dashboard and no usage statistics, this process asks cloud metadata addresses
-            # where it runs. Should Ray rename it, the patch fails, and nothing starts.
-            mock.patch("ray._private.node.Node.start_api_server"),
-        ):
+        with mock.patch.dict(os.environ, environment), ray_internals.loopback_only():
             ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **options)
     except Exception as error:
         raise ClusterError(f"cannot start Ray on this machine: {one_line(error)}") from error

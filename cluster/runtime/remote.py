@@ -1,4 +1,4 @@
-"""Starting actors on chosen nodes, reserving resources for them, and hearing back."""
+"""Starting actors on chosen nodes, and hearing back."""
 
 import contextlib
 import io
@@ -6,7 +6,7 @@ import pickle
 import threading
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,18 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-import passport
 from passport.cluster.runtime import bootstrap
+from passport.cluster.runtime.connect import require_connection
 from passport.model import scratch
 from passport.model.errors import ClusterError, PassportError, one_line
 
-NODE_ID = "ray.io/node-id"
 _INLINE_BYTES = 90_000
-_GRANTING_S = {"QUEUED": 0.5, "PREPARED": 5.0}  # patience by state: a frozen node never ends one
 _pickling = threading.Lock()
 
 
 @cache
 def _package() -> tuple[str, list[bytes]]:
-    files = bootstrap.package_files(Path(passport.__file__).parent)
+    files = bootstrap.package_files(Path(scratch.__file__).parents[1])
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, data in files.items():
@@ -63,6 +61,7 @@ class Remote:
     ) -> None:
         """`where` is a node's id, or a reservation. `arguments` are unpickled once the package is there."""
         strategy = on_node(where) if isinstance(where, str) else PlacementGroupSchedulingStrategy(where)
+        require_connection()
         with _pickling:
             shell = _shell(cls.__name__).options(**{"num_cpus": 0, "scheduling_strategy": strategy} | options)
             target = f"{cls.__module__}:{cls.__name__}"
@@ -70,10 +69,12 @@ class Remote:
             self._actor = shell.remote(digest, target, pickle.dumps(arguments), environment or {}, *archive)
 
     def send(self, method: str, *arguments: Any) -> Any:
+        require_connection()
         return self._actor.call.remote(method, *arguments)
 
     def send_for(self, returns: int, method: str, *arguments: Any) -> list[Any]:
         """Call a method that returns several values, each of which gets an ObjectRef."""
+        require_connection()
         return self._actor.call.options(num_returns=returns).remote(method, *arguments)
 
     def ask(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
@@ -89,48 +90,6 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
-def reserve(resources: dict[str, float], node_id: str | None = None, name: str = "") -> PlacementGroup:
-    """Ask Ray for resources. Unlike an actor's own, they are granted and given back in milliseconds."""
-    selector: Any = [{NODE_ID: node_id}] if node_id else None
-    return ray.util.placement_group([resources], name=name, bundle_label_selector=selector)
-
-
-def release(*reservations: PlacementGroup) -> None:
-    if ray.is_initialized():
-        with contextlib.suppress(Exception):
-            _await_rest(reservations)
-        for reservation in reservations:
-            with contextlib.suppress(Exception):
-                ray.util.remove_placement_group(reservation)
-
-
-def _await_rest(reservations: Sequence[PlacementGroup]) -> None:
-    """Ray can lose the resources for good if a reservation is removed while it is being granted."""
-    began, before = time.monotonic(), None
-    while True:
-        tables = map(ray.util.placement_group_table, reservations)
-        pending = [
-            (t["state"], t["stats"]["scheduling_state"], t["stats"]["scheduling_attempt"])
-            for t in tables
-            if t["state"] not in ("CREATED", "REMOVED")
-        ]
-        patience_s = max((_GRANTING_S.get(word, 0) for each in pending for word in each[:2]), default=0)
-        waited_s = time.monotonic() - began
-        if not pending or (pending == before and waited_s > patience_s) or waited_s > _GRANTING_S["PREPARED"]:
-            return
-        before = pending
-        time.sleep(0.01)
-
-
-@contextlib.contextmanager
-def reserved(resources: dict[str, float], node_id: str) -> Iterator[PlacementGroup]:
-    reservation = reserve(resources, node_id)
-    try:
-        yield reservation
-    finally:
-        release(reservation)
-
-
 class ActorLostError(ClusterError):
     """The process behind a call is gone."""
 
@@ -141,6 +100,7 @@ class NoAnswerError(ClusterError):
 
 def fetch(ref: Any, timeout_s: float | None = None) -> Any:
     """`ray.get`, with Ray's pages of error text cut down to the cause."""
+    require_connection()
     try:
         return ray.get(ref, timeout=None if timeout_s is None else max(timeout_s, 0.001))
     except GetTimeoutError as error:
@@ -152,6 +112,17 @@ def fetch(ref: Any, timeout_s: float | None = None) -> Any:
         raise ClusterError(str(error.cause) if plain else one_line(error.cause)) from error
     except RayError as error:
         raise ActorLostError("its process died") from error
+
+
+def ready_among(refs: list[Any], timeout_s: float = 0, count: int = 0, fetching: bool = True) -> list[Any]:
+    """Waits for `count` of them, by default all."""
+    require_connection()
+    options: dict[str, Any] = {
+        "num_returns": count or len(refs),
+        "timeout": timeout_s,
+        "fetch_local": fetching,
+    }
+    return ray.wait(refs, **options)[0] if refs else []
 
 
 def fetch_all(refs: Mapping[str, Any], timeout_s: float) -> tuple[dict[str, Any], dict[str, PassportError]]:

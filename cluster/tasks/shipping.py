@@ -1,114 +1,138 @@
-"""Getting a function to a lane as it is now, without pickling it for every task."""
+"""Getting a callable to a lane as it is now.
 
-import dis
+It goes in two pieces. The globals of modules that a lane cannot import, such as `__main__`, last there from
+task to task, as an imported module's would. The rest is unpacked anew for each task.
+"""
+
 import functools
 import hashlib
-import sys
+import secrets
+import threading
+import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import ray
-from ray import cloudpickle
 
-from passport.cluster.tasks.messages import INLINE_BYTES, SCALARS
+from passport.cluster.tasks.messages import Program, Shipment
+from passport.cluster.tasks.values import INLINE_BYTES, Packed, Packer
+from passport.cluster.tasks.watching import Watches, is_constant, is_unchanged, watch
+from passport.model.lru import ByteLru
 
-Shipped = tuple[bytes, Any]  # a digest, and the pickle or an ObjectRef to it
-_CONSTANT = (ModuleType, BuiltinFunctionType, np.ufunc, np.dtype, np.number, range, ray.ObjectRef)
-_ABSENT = object()
-
-
-def identify(function: Callable[..., Any]) -> tuple[str, str]:
-    """A name and a hash of the code, under which what the function costs is remembered."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = getattr(function, "__wrapped__", function)
-    named = function if hasattr(function, "__qualname__") else type(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    name = getattr(function, "__name__", None) if isinstance(function, np.ufunc) else named.__qualname__
-    return f"{getattr(named, '__module__', None) or 'builtins'}.{name}", _hash_code(code) if code else ""
+_STORED_BYTES, _REMEMBERED_BYTES = 2**26, 2**22
+_ENTRY_BYTES = 2**12  # about what Python takes to remember anything
 
 
-@functools.lru_cache(4096)
-def _hash_code(code: CodeType) -> str:
-    # A set's order differs from one process to the next.
-    constants = [
-        _hash_code(c) if isinstance(c, CodeType) else sorted(map(repr, c)) if isinstance(c, frozenset) else c
-        for c in code.co_consts
-    ]
-    return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:12]
+def digest_of(packed: Packed) -> bytes:
+    digest = hashlib.sha256(packed.blob)
+    for part in (*packed.parts, *packed.buffers):
+        if type(part) is np.ndarray:
+            digest.update(repr((part.shape, part.dtype, part.strides)).encode())
+            digest.update(part.ravel("K").view(np.uint8).data if part.nbytes else b"")
+        else:
+            digest.update(part if type(part) is bytes else repr(part).encode())
+    return digest.digest()[:16]
+
+
+class _Module:
+    """Stands for a module's globals in a callable's pickle."""
+
+    def __init__(self, start: dict[str, Any]) -> None:
+        self.start = start  # what every function of the module gets, such as `__name__`
+        self.used: dict[str, Any] = {}
+
+
+class _BodyPacker(Packer):
+    def __init__(self) -> None:
+        super().__init__(own=True)
+        self.modules: dict[int, _Module] = {}  # by the id of its globals
+        self.codes: list[CodeType] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is _Module:
+            return self.beside(list(self.modules.values()).index(value))
+        reduced = super().reducer_override(value)
+        if not isinstance(value, FunctionType) or reduced is NotImplemented:
+            return reduced
+        make, (code, start, *rest), (attributes, slots), *last = reduced
+        module = self.modules.setdefault(id(value.__globals__), _Module(start))
+        module.used |= slots["__globals__"]
+        self.codes.append(code)
+        return make, (code, module, *rest), (attributes, slots | {"__globals__": {}}), *last
+
+    def pack_globals(self) -> Packed:
+        packer = Packer(own=True)
+        # So that the functions among them share their globals with the callable.
+        packer.globals_ref = {id_: module.start for id_, module in self.modules.items()}
+        return packer.pack(
+            [(module.start, dict(sorted(module.used.items()))) for module in self.modules.values()]
+        )
+
+
+def _is_reusable(function: Any) -> bool:
+    """Whether running it can change nothing but globals."""
+    if type(function) is functools.partial:
+        return is_constant((*function.args, *function.keywords.values())) and _is_reusable(function.func)
+    return is_constant(function) or (
+        isinstance(function, FunctionType)
+        and not function.__closure__
+        and is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
+    )
 
 
 class Shipper:
-    """Pickles a function again whenever a value that it captured may have changed."""
+    """One for each Fleet, as what it stores belongs to one connection. Any thread may use it."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._shipped: Shipped | None = None
-        self._watched: list[tuple[Callable[[], Any], Any]] | None = None  # None: it holds something mutable
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._unchanging: ByteLru[tuple[Any, Watches, Program]] = ByteLru(_REMEMBERED_BYTES)
+        self._editions: ByteLru[tuple[bytes, bytes]] = ByteLru(_REMEMBERED_BYTES)
+        self._in_use: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+        self._recent: ByteLru[Any] = ByteLru(_STORED_BYTES)
 
-    def ship(self) -> Shipped:
-        if self._shipped and self._watched is not None:
-            for read, value in self._watched:
-                if read() is not value:
-                    break
-            else:
-                return self._shipped
-        watched: list[tuple[Callable[[], Any], Any]] = []
-        stable = _watch(self._function, watched, set())
-        blob = cloudpickle.dumps(self._function)
-        digest = hashlib.sha256(blob).digest()[:16]
-        if not self._shipped or self._shipped[0] != digest:
-            self._shipped = digest, blob if len(blob) < INLINE_BYTES else ray.put(blob)
-        self._watched = watched if stable else None
-        return self._shipped
+    def ship(self, function: Callable[..., Any]) -> Program:
+        with self._lock:
+            # By identity: a callable need not be hashable, and equal ones need not do the same.
+            known = self._unchanging.get(id(function))
+        if known and is_unchanged(known[1]):
+            return known[2]
+        watches, packer = watch(function), _BodyPacker()
+        body, module_globals = packer.pack(function), packer.pack_globals()
+        (digest, held), size_bytes = (
+            self.shipment(module_globals),
+            body.size_bytes + module_globals.size_bytes,
+        )
+        edition = self._edition(tuple(packer.codes), digest)
+        program = Program(self.shipment(body), (edition, held), _is_reusable(function), size_bytes)
+        if watches is not None and size_bytes < INLINE_BYTES:
+            with self._lock:
+                self._unchanging.put(id(function), (function, watches, program), size_bytes + _ENTRY_BYTES)
+        return program
 
+    def remembers(self, function: Callable[..., Any]) -> bool:
+        """Only small ones are remembered."""
+        return id(function) in self._unchanging
 
-def _watch(value: Any, watched: list[tuple[Callable[[], Any], Any]], seen: set[int]) -> bool:
-    """Whether the pickle of `value` can change only by rebinding a name. Notes how to read each such name."""
-    if type(value) in SCALARS or isinstance(value, _CONSTANT) or value is _ABSENT or id(value) in seen:
-        return True
-    seen.add(id(value))
-    if isinstance(value, tuple | frozenset):
-        return all(_watch(item, watched, seen) for item in value)
-    if _is_importable(value):
-        return True
-    if isinstance(value, functools.partial):
-        return _watch((value.func, *value.args, *value.keywords.values()), watched, set(seen))
-    if not isinstance(value, FunctionType):
-        return False
-    readers: list[Callable[[], Any]] = [
-        functools.partial(value.__globals__.get, n) for n in _globals(value.__code__)
-    ]
-    readers += [functools.partial(_contents, cell) for cell in value.__closure__ or ()]
-    captured = [(read, read()) for read in readers]
-    watched += captured
-    fixed = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values())
-    return all(_watch(item, watched, seen) for item in (*(item for _, item in captured), *fixed))
+    def shipment(self, packed: Packed, digest: bytes | None = None) -> Shipment:
+        digest = digest or digest_of(packed)
+        if packed.size_bytes < INLINE_BYTES:
+            return digest, packed.frozen()
+        with self._lock:
+            if (ref := self._in_use.get(digest)) is None:
+                ref = self._in_use[digest] = ray.put(packed)
+            return digest, self._recent.put(digest, ref, packed.size_bytes)
 
+    def _edition(self, codes: tuple[CodeType, ...], digest: bytes) -> bytes:
+        """A new key at each change, also back to earlier values, whose copies tasks may have changed."""
+        with self._lock:
+            latest = self._editions.get(codes)
+            if not latest or latest[0] != digest:
+                latest = self._editions.put(codes, (digest, secrets.token_bytes(16)), _ENTRY_BYTES)
+        return latest[1]
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
-
-
-def _is_importable(value: Any) -> bool:
-    """Such a thing is pickled by name, so the lane sees its own copy."""
-    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if not isinstance(module, str) or not isinstance(name, str) or module == "__main__":
-        return False
-    by_value = any(
-        f"{module}.".startswith(f"{known}.") for known in cloudpickle.list_registry_pickle_by_value()
-    )
-    return not by_value and getattr(sys.modules.get(module), name, None) is value
-
-
-@functools.lru_cache(4096)
-def _globals(code: CodeType) -> frozenset[str]:
-    names = frozenset(
-        op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    )
-    return names.union(*(_globals(c) for c in code.co_consts if isinstance(c, CodeType)))
+    def clear(self) -> None:
+        with self._lock:
+            self._unchanging.clear()
+            self._recent.clear()

@@ -5,19 +5,63 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+import weakref
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, NamedTuple, Self
 
-from passport.cluster.tasks.shipping import Shipper, identify
-from passport.cost import Source, Work
+from passport.cluster.tasks.messages import Program
+from passport.cluster.tasks.shipping import Shipper, digest_of
+from passport.cluster.tasks.sizing import Size, Sizing, identify
+from passport.cluster.tasks.values import pack
+from passport.cost import Work
 from passport.model.classes import find_class, find_dtype
 from passport.model.errors import UsageError, unknown
 
 ARRAYS = ("cupy", "torch", "numpy")
 DEFAULT_RETRIES = 3
-Programs = dict[str, tuple[Any, Any, str]]  # by kind of device
-_DTYPES = {"float64": "float64", "complex128": "float64", "float16": "float16", "bfloat16": "bfloat16"}
+Programs = dict[str, Program]  # by kind of device
 _KEEP: Any = object()
+_MOST_PRIORITY = 2**31
+_DECLARED = ("devices", "size", "dtype", "setup", "arrays")
+_OPTIONS = ("device", "num_cpus", "memory", "retries", "timeout", "priority")
+_REFUSED = {
+    inspect.isgeneratorfunction: (
+        "a generator function: a task has one result, and a generator cannot be sent back. Return a list"
+    ),
+    inspect.iscoroutinefunction: (
+        "a coroutine function: a lane has no event loop. Submit a plain function that calls asyncio.run"
+    ),
+    inspect.isasyncgenfunction: (
+        "an asynchronous generator: a task has one result, and a lane has no event loop. Return a list"
+    ),
+}
+
+
+class Setup:
+    """A task's `setup` as it was when first submitted: were changes sent, each would load the model again."""
+
+    _all: "weakref.WeakValueDictionary[int, Setup]" = weakref.WeakValueDictionary()
+
+    def __init__(self, function: Callable[[str], Any]) -> None:
+        self.packed = pack(function, own=True).frozen()
+        self.key = digest_of(self.packed)
+        self._all[id(self)] = self
+
+    @classmethod
+    def alive(cls) -> "list[Setup]":
+        """Lanes keep the states of these."""
+        return [setup for ref in cls._all.valuerefs() if (setup := ref())]
+
+
+class Settings(NamedTuple):
+    """All of a task but its code."""
+
+    sizing: Sizing
+    retries: int
+    timeout_s: float | None
+    setup: list[Setup]  # filled at its first submission
+    ray_options: dict[str, Any] | None  # of one that Ray must run itself
 
 
 class Task:
@@ -29,7 +73,7 @@ class Task:
         kernel_class: str | None = None,
         *,
         devices: Iterable[str] | str = ("cpu",),
-        size: Callable[..., float] | float | None = None,
+        size: Size = None,
         dtype: str | None = None,
         setup: Callable[[str], Any] | None = None,
         arrays: str = "cupy",
@@ -40,12 +84,7 @@ class Task:
                 raise unknown("kind of device", kind, ("cpu", "gpu"))
         if arrays not in ARRAYS:
             raise unknown("kind of array", arrays, ARRAYS)
-        if (
-            not callable(function)
-            or inspect.iscoroutinefunction(function)
-            or inspect.isgeneratorfunction(function)
-        ):
-            raise UsageError(f"a task is a plain function that returns its result, not {function!r}")
+        _check_body(function)
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.kernel_class = find_class(kernel_class).name if kernel_class else None
@@ -56,37 +95,66 @@ class Task:
         self.num_cpus = 1
         self.memory = 0
         self.retries = DEFAULT_RETRIES
+        self.timeout: float | None = None
+        self.priority = 0
+        self.ray_options: dict[str, Any] | None = None
         self._variants = dict.fromkeys(kinds, function)  # shared with the copies that `options` makes
         self._setup = setup
         self._local: list[Any] = []  # what setup gave in this process
-        self._shippers: dict[int, Shipper] = {}
-        self._shipped_setup: list[Any] = []
-        self._blank: tuple[int, Work] | None = None
+        self._shipped_setup: list[Setup] = []
+        self._settings: tuple[int, Settings] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._setup and not self._local:
             self._local.append(self._setup("cpu"))
         return self.function(*self._local, *args, **kwargs)
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Self:
+        """As a method, it binds `self`."""
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        twin = copy.copy(self)
+        bodies: list[Any] = [self.function, *self._variants.values()]
+        bound = {body: MethodType(body, instance) for body in bodies}
+        twin.function = bound[self.function]
+        twin._variants = {kind: bound[body] for kind, body in self._variants.items()}
+        if callable(self.size):
+            twin.size = functools.partial(_size_of_method, self.size, instance)
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_local": [], "_shippers": {}, "_shipped_setup": []}
+        return vars(self) | {"_local": [], "_shipped_setup": [], "_settings": None}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _blank=None)
+        vars(twin).update(vars(self), _settings=None)
         return twin
 
     def gpu(self, variant: Callable[..., Any]) -> Self:
         """A decorator: use this function when the task runs on a GPU."""
+        _check_body(variant)
         self._variants["gpu"] = variant
-        self._blank = None
+        self._settings = None
         return self
 
     def options(
-        self, *, device: str | None = _KEEP, num_cpus: int = _KEEP, memory: int = _KEEP, retries: int = _KEEP
+        self,
+        *,
+        device: str | None = _KEEP,
+        num_cpus: int = _KEEP,
+        memory: int = _KEEP,
+        retries: int = _KEEP,
+        timeout: float | None = _KEEP,
+        priority: int = _KEEP,
     ) -> Self:
-        """A copy that is forced to "cpu", "gpu" or a device's id, takes several cores, needs so many bytes on
-        its device, or is run again so many times after a fault."""
+        """A copy with other options.
+
+        device: "cpu", "gpu" or a device's id, to force it there.
+        num_cpus, memory: the cores that it takes, and the bytes that it needs on its device.
+        retries: how often it is run again after a fault.
+        timeout: the seconds after which its body is stopped, and it fails with a TimeoutError.
+        priority: tasks with a higher one start first.
+        """
         twin = copy.copy(self)
         if device is not _KEEP:
             twin.device = device.lower() if str(device).lower() in ("cpu", "gpu") and device else device
@@ -95,30 +163,38 @@ class Task:
                 if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf or value % 1:
                     raise UsageError(f"{name} must be a whole number from {least}, not {value!r}")
                 setattr(twin, name, math.floor(value))
+        if timeout is not _KEEP:
+            if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+                raise UsageError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}")
+            twin.timeout = None if timeout is None else float(timeout)
+        if priority is not _KEEP:
+            if not isinstance(priority, numbers.Real) or not abs(priority) <= _MOST_PRIORITY or priority % 1:
+                raise UsageError(f"priority must be a whole number between -2^31 and 2^31, not {priority!r}")
+            twin.priority = math.floor(priority)
         return twin
 
-    def programs(self) -> Programs:
-        """Its code, as of now. `setup` is sent as it first was, or each change would load the model again."""
-        if self._setup and not self._shipped_setup:
-            self._shipped_setup.append(Shipper(self._setup).ship())
-        setup = self._shipped_setup[0] if self._setup else None
+    def programs(self, shipper: Shipper) -> Programs:
+        """Its code, as of now."""
+        setup = None
+        if self._setup:
+            if not self._shipped_setup:
+                self._shipped_setup.append(Setup(self._setup))
+            setup = shipper.shipment(self._shipped_setup[0].packed, self._shipped_setup[0].key)
         programs: Programs = {}
-        last: Any = None
+        shared = self._variants.get("cpu") is self._variants.get("gpu")
         for kind, function in self._variants.items():
-            if function is not last:
-                shipper = self._shippers.get(id(function)) or self._shippers.setdefault(
-                    id(function), Shipper(function)
-                )
-                last, program = function, (shipper.ship(), setup, self.arrays)
+            if not (shared and programs):
+                program = shipper.ship(function)
+                if setup or shared or self.arrays != "cupy":
+                    program = Program(*program[:4], setup, self.arrays, shared and self.arrays == "cupy")
             programs[kind] = program
         return programs
 
-    def blank_work(self) -> Work:
-        """All that does not depend on the arguments."""
-        if self._blank is None or self._blank[0] != len(self._variants):
+    def settings(self) -> Settings:
+        if self._settings is None or self._settings[0] != len(self._variants):
             name, code_hash = identify(self.function)
             variants = {identify(variant)[1] for variant in self._variants.values()} - {code_hash}
-            work = Work(
+            blank = Work(
                 name,
                 code_hash + "".join(f"+{variant[:6]}" for variant in variants),
                 self.kernel_class,
@@ -128,62 +204,35 @@ class Task:
                 forced=self.device,
                 cores=self.num_cpus,
                 memory_bytes=self.memory,
-                solo=not self.retries,  # or a neighbour's fault would fail it
+                # A neighbour's fault would fail the one, and stopping the other would hit its neighbours.
+                solo=not self.retries or self.timeout is not None,
+                priority=self.priority,
             )
-            self._blank = len(self._variants), work
-        return self._blank[1]
-
-    def work(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], sources: tuple[Source, ...], real: bool
-    ) -> Work:
-        """Unless the arguments are `real`, some are stand-ins, on which a size function may well fail."""
-        largest = max(
-            _arrays((*args, *kwargs.values())), key=lambda array: math.prod(array.shape), default=None
-        )
-        size = self.size
-        if callable(size):
-            try:
-                size = size(*args, **kwargs)
-            except Exception as error:
-                if real:
-                    error.add_note(f"in the size function of {self.blank_work().function}")
-                    raise
-                size = None
-        if size is not None and not (isinstance(size, numbers.Real) and 0 <= float(size) < 1e30):
-            raise UsageError(
-                f"the size of {self.blank_work().function} must be a number from 0, not {size!r}"
-            )
-        if size is None and largest is not None:
-            size = _size_in_unit(self.kernel_class, tuple(largest.shape))
-        blank = self.blank_work()
-        if size is None and not sources:
-            return blank
-        dtype = self.dtype or _DTYPES.get(
-            str(getattr(largest, "dtype", "")).removeprefix("torch."), "float32"
-        )
-        return Work._make((*blank[:3], dtype, None if size is None else float(size), sources, *blank[6:]))
+            sizing = Sizing(blank, self.size, self.dtype)
+            settings = Settings(sizing, self.retries, self.timeout, self._shipped_setup, self.ray_options)
+            self._settings = len(self._variants), settings
+        return self._settings[1]
 
 
-def _arrays(values: Iterable[Any], depth: int = 1) -> Iterator[Any]:
-    for value in values:
-        if isinstance(getattr(value, "shape", None), tuple):
-            if value.shape:
-                yield value
-        elif depth and type(value) in (list, tuple, dict) and len(value) <= 16:
-            yield from _arrays(value.values() if isinstance(value, dict) else value, depth - 1)
+def _check_body(function: Any) -> None:
+    if not callable(function):
+        raise UsageError(f"a task is a function that returns its result, not {function!r}")
+    for applies, reason in _REFUSED.items():
+        if applies(function):
+            raise UsageError(f"{identify(function)[0]} is {reason}")
 
 
-def _size_in_unit(kernel_class: str | None, shape: tuple[int, ...]) -> float:
-    elements = math.prod(shape)
-    if kernel_class == "dense_linear":
-        return math.sqrt(elements)
-    if kernel_class == "all_pairs":
-        return max(shape)
-    return elements
+def _size_of_method(size: Callable[..., float], instance: Any, /, *args: Any, **kwargs: Any) -> float:
+    """A size function may take `self` or leave it out, as `len` must."""
+    try:
+        inspect.signature(size).bind(instance, *args, **kwargs)
+    except (TypeError, ValueError):
+        return size(*args, **kwargs)
+    return size(instance, *args, **kwargs)
 
 
 def task(kernel_class: Any = None, /, **settings: Any) -> Any:
-    """Declare a task. See `Task` for the settings, and docs/scheduling.md.
+    """Declare a task. See docs/scheduling.md.
 
     kernel_class: what the work resembles, such as "fft". Without one, the cost is learned from runs alone.
     devices: where the body can run, of "cpu" and "gpu".
@@ -191,19 +240,18 @@ def task(kernel_class: Any = None, /, **settings: Any) -> Any:
     dtype: by default that array's.
     setup: called once in each lane with "cpu" or "cuda:0". The function gets its result as first argument.
     arrays: what NumPy arguments become on a GPU, "cupy", or anywhere, "torch"; or "numpy" to leave them.
-    num_cpus, memory, retries, device: as in `Task.options`.
+    device, num_cpus, memory, retries, timeout, priority: as in `Task.options`.
     """
     if callable(kernel_class):
         return task(**settings)(kernel_class)
     kernel_class = settings.pop("kernel_class", kernel_class)
-    declared = ("devices", "size", "dtype", "setup", "arrays")
-    for name in settings.keys() - {*declared, "num_cpus", "memory", "retries", "device"}:
-        raise unknown("setting", name, (*declared, "num_cpus", "memory", "retries", "device"))
+    for name in settings.keys() - {*_DECLARED, *_OPTIONS}:
+        raise unknown("setting", name, (*_DECLARED, *_OPTIONS))
     if kernel_class is not None:
         find_class(kernel_class)
 
     def declare(function: Callable[..., Any]) -> Task:
-        made = Task(function, kernel_class, **{k: v for k, v in settings.items() if k in declared})
-        return made.options(**{k: v for k, v in settings.items() if k not in declared})
+        made = Task(function, kernel_class, **{k: v for k, v in settings.items() if k in _DECLARED})
+        return made.options(**{k: v for k, v in settings.items() if k in _OPTIONS})
 
     return declare

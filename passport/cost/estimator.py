@@ -40,18 +40,24 @@ class Function:
     def __init__(self) -> None:
         self.corrections: dict[str, Correction] = {}  # by model
         self.offsets: dict[int, float] = {}  # by device: for unlike devices that share a model's name
-        self.offset_vector: Vector = np.zeros(0)
+        # By device. A function's time may depend on its data, so its pace says nothing about other functions.
+        self.health: dict[int, Health] = {}
+        self.offset_vector: Vector = np.zeros(0)  # offset and pace, as estimates last took them
         self.peaks_s: dict[int, float] = {}  # by size class: its longest recent run
         self.moved = 0.0  # since `version` last went up
         self.version = 0
 
+    def pace(self, index: int) -> float:
+        """The log of how much slower than usual it runs on that device just now."""
+        return self.health[index].pace if index in self.health else 0.0
+
 
 class Estimator:
     def __init__(self) -> None:
-        self.profiles: list[Profile] = []  # a device keeps its index for good
-        self.pace: Vector = np.zeros(0)  # log of how much slower than usual each device is just now
+        self.profiles: list[Profile] = []  # by the devices' index
         self.version = 0  # goes up when the estimates of all functions change
-        self._health: list[Health] = []
+        self._observed = 0
+        self._lagging: dict[tuple[Function, int], None] = {}
         self._functions: dict[tuple[Any, ...], Function] = {}
         self._passport_s = lru_cache(4096)(self._read_passports)
         self._columns: _Columns | None = None
@@ -70,9 +76,13 @@ class Estimator:
     def set_profile(self, index: int, profile: Profile) -> None:
         if index == len(self.profiles):
             self.profiles.append(profile)
-            self._health.append(Health())
-            self.pace = np.append(self.pace, 0.0)
-        self.profiles[index], self._health[index], self.pace[index] = profile, Health(), 0.0
+        replaced = self.profiles[index].device_id != profile.device_id
+        self.profiles[index] = profile
+        for function in self._functions.values():
+            function.health.pop(index, None)
+            function.offset_vector = np.zeros(0)
+            if replaced:
+                function.offsets.pop(index, None)
         self._passport_s.cache_clear()
         self._columns = None
         self.version += 1
@@ -90,9 +100,9 @@ class Estimator:
         factors, timed, output_bytes = zip(*self._by_model(work, function, size, columns), strict=True)
         if len(function.offset_vector) != len(self.profiles):
             function.offset_vector = np.array(
-                [function.offsets.get(i, 0.0) for i in range(len(self.profiles))]
+                [function.offsets.get(i, 0.0) + function.pace(i) for i in range(len(self.profiles))]
             )
-        logs = np.array(factors)[columns.model_index] + function.offset_vector + self.pace
+        logs = np.array(factors)[columns.model_index] + function.offset_vector
         compute_s = (passport_s + columns.call_s) * np.exp(logs)
         copy_s = max(output_bytes) * columns.download_s_per_byte
         for source in work.sources:
@@ -115,7 +125,7 @@ class Estimator:
         base_s += _CALL_S[profile.device_kind]
         correction = self._correction(work, profile.device_model)
         point = correction.by_class.get(size_class(size))
-        offset, pace = function.offsets.get(index, 0.0), float(self.pace[index])
+        offset, pace = function.offsets.get(index, 0.0), function.pace(index)
         if point is None or not point.runs:
             if cold:  # an upper bound: believed only as far as warming up cannot explain it
                 expected_s = float(self.estimate(work).compute_s[index])
@@ -131,7 +141,7 @@ class Estimator:
                 self._shift(function, index, residual - pace if abs(residual - pace) > DEADBAND else 0.0)
             else:
                 if point.runs >= 3 and max(seconds, seconds / math.exp(residual)) >= _TELLING_S:
-                    pace = self._set_pace(index, self._health[index].observe(residual))
+                    pace = self._note_pace(function, index, residual)
                 before = point.value
                 point.nudge(residual - pace)
                 function.moved += point.value - before
@@ -144,15 +154,20 @@ class Estimator:
             function.moved = 0.0
             function.version += 1
 
-    def laggards(self) -> list[int]:
-        """The devices whose tasks keep running long, while those of another device do not."""
-        normal = [p for p, h in zip(self.profiles, self._health, strict=True) if h.runs and not h.slow_runs]
-        # Lanes that share a CPU also slow each other, so it takes another CPU to tell.
-        return [
-            index
-            for index, (own, health) in enumerate(zip(self.profiles, self._health, strict=True))
-            if health.slow_runs >= _LAGGING and any(own.cores == 1 or p.device_kind == "cpu" for p in normal)
-        ]
+    def laggards(self) -> dict[int, float]:
+        """Where a function keeps running long while it is as quick as ever elsewhere, and by how much."""
+        found = {}
+        for function, index in list(self._lagging):
+            health = function.health.get(index)
+            if health is None or health.slow_runs < _LAGGING:
+                del self._lagging[function, index]
+                continue
+            for other, witness in function.health.items():
+                # Lanes that share a CPU also slow each other, so it takes another CPU to tell.
+                tells = self.profiles[index].cores == 1 or self.profiles[other].device_kind == "cpu"
+                if tells and not witness.slow_runs and witness.last_run > health.slow_since:
+                    found[index] = math.exp(health.pace)
+        return found
 
     def unsaved(self) -> list[dict[str, Any]]:
         """Rows for the store's `task_runs`: what was learned since the last call."""
@@ -212,14 +227,17 @@ class Estimator:
 
     def _shift(self, function: Function, index: int, step: float) -> None:
         function.offsets[index] = offset = function.offsets.get(index, 0.0) + step
+        offset += function.pace(index)
         if index < len(function.offset_vector) and abs(offset - function.offset_vector[index]) > _STALE:
             function.offset_vector[index], function.moved = offset, math.inf
 
-    def _set_pace(self, index: int, pace: float) -> float:
-        if abs(pace - self.pace[index]) > _STALE:
-            self.pace[index] = pace
-            self.version += 1
-        return pace
+    def _note_pace(self, function: Function, index: int, residual: float) -> float:
+        health = function.health.get(index) or function.health.setdefault(index, Health())
+        self._observed += 1
+        health.observe(residual, self._observed)
+        if health.slow_runs >= _LAGGING:
+            self._lagging[function, index] = None
+        return health.pace
 
     def _read_passports(self, kernel_class: str | None, dtype: str, size: float, threads: int) -> Vector:
         return np.array(

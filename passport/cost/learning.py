@@ -60,16 +60,19 @@ class Correction:
 
 
 class Health:
-    """A device's pace across all functions. Three surprises in a row set it, and one normal run clears it."""
+    """One function's pace on one device. Three surprises in a row set it, and one normal run clears it."""
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_STREAK)
-        self.runs = self.slow_runs = 0
+        self.pace = 0.0
+        self.slow_runs = 0  # in a row
+        self.last_run = self.slow_since = 0  # in a count of runs that all devices share
 
-    def observe(self, residual: float) -> float:
+    def observe(self, residual: float, run: int) -> None:
         self._recent.append(residual)
-        self.runs, self.slow_runs = self.runs + 1, (self.slow_runs + 1) * (residual > 2 * DEADBAND)
-        if len(self._recent) < _STREAK:
-            return 0.0
-        least, most = min(self._recent), max(self._recent)
-        return least if least > DEADBAND else most if most < -DEADBAND else 0.0
+        self.last_run, self.slow_runs = run, (self.slow_runs + 1) * (residual > 2 * DEADBAND)
+        if self.slow_runs <= _STREAK:
+            self.slow_since = run
+        if len(self._recent) == _STREAK:
+            least, most = min(self._recent), max(self._recent)
+            self.pace = least if least > DEADBAND else most if most < -DEADBAND else 0.0

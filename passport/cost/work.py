@@ -26,6 +26,7 @@ class Work(NamedTuple):
     cores: int = 1
     memory_bytes: int = 0
     solo: bool = False  # never shares a call to a lane, or queues behind one
+    priority: int = 0  # higher goes first
 
     @property
     def input_bytes(self) -> int:

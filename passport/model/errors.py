@@ -32,6 +32,10 @@ class TaskLostError(PassportError):
     """A task's lane, node or result was lost, and it may not run again."""
 
 
+class TaskTimeoutError(PassportError, TimeoutError):
+    """A task ran longer than its `timeout`."""
+
+
 class TaskError(PassportError):
     """Stands in for a task's exception that could not be carried to the caller."""
 

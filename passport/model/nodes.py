@@ -15,11 +15,17 @@ class Node(Record):
 
     name: str
     ray_node_id: str
+    address: str = ""
     namesake: bool = False
     labels: dict[str, str] = {}
     devices: tuple[Device, ...]
     gpu_tokens: dict[str, int] = {}  # what Ray calls a GPU -> its place in `devices`
     faults: tuple[str, ...] = ()
+
+    @property
+    def aliases(self) -> set[str]:
+        """All that a user may call it."""
+        return {self.name, self.name.partition(SUFFIX_MARK)[0], self.ray_node_id, self.address} - {""}
 
     def passport(self, sweep_id: str, reports: Iterable[DeviceReport]) -> Passport:
         return Passport(

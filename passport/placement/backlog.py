@@ -16,6 +16,7 @@ from passport.placement.prices import balance
 
 TASK_OVERHEAD_S = 30e-6
 _BAND = 0.08  # advantages closer than this are ties
+_PRIORITY_STEP = 1e4  # outweighs any rank and any tie-break
 _MOST_REMEMBERED = 4096
 
 # For a task and its estimate: the devices that it may take, and a value that is equal for alike verdicts.
@@ -80,7 +81,7 @@ class Backlog:
         self.load_s: Vector = np.zeros((rows, devices))  # lane-seconds; 0 where it may not run
         self.rank: Vector = np.full((rows, devices), -np.inf)  # 0 where it is cheapest, then by bands down
         self.counts: Vector = np.zeros(rows)
-        self.gate: Vector = np.full(rows, -np.inf)  # -inf for an empty sort; else what breaks ties of rank
+        self.gate: Vector = np.full(rows, -np.inf)  # -inf for an empty sort; else its priority and tie-break
         self._spare_rows = list(range(rows))[::-1]
         self._prices = np.append(self._prices, np.ones(devices - len(self._prices)))
 
@@ -233,4 +234,4 @@ class Backlog:
     def _tie_break(self, sort: Sort) -> float:
         """Long tasks first end a batch soonest. Short ones first keep waits low while more keep coming."""
         length = math.log(min(sort.least_s, 1e9) or 1)
-        return length / 50 if self._longest_first else -4 * length
+        return _PRIORITY_STEP * sort.work.priority + (length / 50 if self._longest_first else -4 * length)

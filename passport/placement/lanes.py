@@ -38,6 +38,7 @@ class Pool:
     idle: list[Lane] = field(default_factory=list)  # empty while down; the last was used last, and is warmest
     down: str | None = None  # why it gets no work
     gone: bool = False
+    departed: bool = False
     most_lanes: int = 0
     held: int = 0  # lanes that are not closed
     memory_bytes: float = math.inf
@@ -77,10 +78,16 @@ class Pools:
         ) = self._table
 
     def add(self, profile: Profile) -> Pool:
-        pool = self.by_id[profile.device_id] = Pool(len(self.all), profile)
-        self.all.append(pool)
-        self._table = np.hstack([self._table, np.zeros((10, 1))])
-        self._bind()
+        """In the place of a departed device if there is one, so that a changing fleet does not grow."""
+        old = next((pool for pool in self.all if pool.departed and not pool.held), None)
+        pool = self.by_id[profile.device_id] = Pool(old.index if old else len(self.all), profile)
+        if old:
+            del self.by_id[old.profile.device_id]
+            self.all[pool.index], self._table[:, pool.index] = pool, 0
+        else:
+            self.all.append(pool)
+            self._table = np.hstack([self._table, np.zeros((10, 1))])
+            self._bind()
         self.toll[pool.index] = 1
         return pool
 

@@ -30,6 +30,7 @@ class DeviceDown(NamedTuple):
     device_id: str
     reason: str
     for_good: bool
+    departed: bool = False  # nothing more will be said of it or its lanes, so its place may go to another
 
 
 class LaneChanged(NamedTuple):
@@ -85,6 +86,12 @@ class Finished(NamedTuple):
     timings: tuple[Timing, ...] = ()
 
 
+class Overran(NamedTuple):
+    """A Run takes far longer than expected, so its lane has handed back the others that it held."""
+
+    run: "Run"
+
+
 class Run(NamedTuple):
     lane: LaneId
     tickets: list[Any]
@@ -106,5 +113,8 @@ class Reject(NamedTuple):
     reason: str
 
 
-Event = DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll | Submitted | Withdrawn | Finished
+Event = (
+    DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll
+    | Submitted | Withdrawn | Finished | Overran
+)  # fmt: skip
 Instruction = Run | Open | Close | Reject

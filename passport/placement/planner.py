@@ -130,6 +130,8 @@ class Planner:
 
     def _finished(self, event: m.Finished) -> None:
         run = event.run
+        if run.lane[0] not in self.pools.by_id:
+            return
         lane = self._lane(run.lane)
         pool = lane.pool
         for work, seconds, runs, cold, output_bytes, longest_s in event.timings:
@@ -156,6 +158,12 @@ class Planner:
                 elif freed.state is READY:
                     pool.idle.append(freed)
         self.pools.retime(pool)
+
+    def _overran(self, event: m.Overran) -> None:
+        lane = self._lane(event.run.lane)
+        for run in [run for run in lane.runs if run is not event.run]:
+            self._drop(lane, run)
+        self._roomy.pop(lane, None)
 
     def _lane_changed(self, event: m.LaneChanged) -> None:
         lane = self._lane(event.lane)
@@ -185,7 +193,9 @@ class Planner:
     def _device_up(self, event: m.DeviceUp) -> None:
         profile = event.profile
         pool = self.pools.by_id.get(profile.device_id) or self.pools.add(profile)
-        pool.profile, pool.down, pool.gone = profile, None, False
+        if pool.departed and not pool.held:
+            pool.lanes = []
+        pool.profile, pool.down, pool.gone, pool.departed = profile, None, False, False
         pool.lanes += [
             Lane((profile.device_id, n), pool, event.open_s) for n in range(len(pool.lanes), event.lanes)
         ]
@@ -197,6 +207,7 @@ class Planner:
     def _device_down(self, event: m.DeviceDown) -> None:
         pool = self.pools.by_id[event.device_id]
         pool.down, pool.gone = event.reason, event.for_good
+        pool.departed = event.departed
         self._shed(pool, 0)
         self._devices_changed = True
 
@@ -220,6 +231,7 @@ class Planner:
         m.Submitted: _submitted,
         m.Withdrawn: _withdrawn,
         m.Finished: _finished,
+        m.Overran: _overran,
         m.LaneChanged: _lane_changed,
         m.LaneCost: _lane_cost,
         m.OpenAll: _open_all,
@@ -469,7 +481,10 @@ class Planner:
             ):
                 self._overdue = []
                 self._round_serial, self._round_allowance = backlog.serial, 2 * backlog.total + 32
-        return self._overdue[:_TRIES]
+        if not self._overdue:
+            return []
+        priority = max(sort.work.priority for sort in backlog.waiting.values())
+        return [sort for sort in self._overdue if sort.work.priority >= priority][:_TRIES]
 
     def _explore(self, sort: Sort) -> bool:
         """Now and then, try the idle device that ran this function longest ago, so that no error sticks."""
@@ -483,7 +498,7 @@ class Planner:
         for index in affordable[:: len(affordable) // 8 + 1].tolist():
             step = self._last_tried.get((function, index), -1)
             doubted = (
-                not sort.timed[index] or index not in sort.function.offsets or self.estimator.pace[index] > 0
+                not sort.timed[index] or index not in sort.function.offsets or sort.function.pace(index) > 0
             )
             price_s = (cost_s[index] - sort.least_s) / (_EXPLORE_DOUBTED if doubted else _EXPLORE_KNOWN)
             if (

@@ -9,7 +9,7 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import passport
-from passport.cluster.runtime import remote
+from passport.cluster.runtime import reservations
 from tests.clusters import eventually
 from tests.panels import TINY
 
@@ -67,8 +67,8 @@ def test_a_reservation_is_not_removed_while_ray_grants_it(unlike, monkeypatch):
 
     eventually(lambda: ray.available_resources().get("CPU") == 2)
     monkeypatch.setattr(ray.util, "remove_placement_group", spy)
-    monkeypatch.setitem(remote._GRANTING_S, "QUEUED", 5)
+    monkeypatch.setitem(reservations._GRANTING_S, "QUEUED", 5)
     raylet.suspend()
     threading.Timer(0.3, raylet.resume).start()
-    remote.release(remote.reserve({"CPU": 1}, node_id))
+    reservations.release(reservations.reserve({"CPU": 1}, node_id))
     assert states == ["CREATED"]

@@ -14,8 +14,9 @@ import pytest
 import ray
 
 import passport
-from passport.cluster.fleet.ref_watcher import _arrays_among
+from passport.cluster.fleet.future import NOTHING
 from passport.cluster.lanes.page_locks import PageLocks
+from passport.cluster.runtime.ray_internals import plain_arrays_among
 from passport.model.errors import PlacementError
 from tests.clusters import eventually
 from tests.two_nodes.conftest import needs_x86
@@ -32,12 +33,12 @@ class TestOneFleet:
         made = fleet.submit(np.ones, 10**6)
         assert fleet.submit(total(np.dot), made, ray.put(np.full(10**6, 2.0))).result() == 2e6
         assert sizes == [((10**6,), (10**6,))]
-        assert not isinstance(made.datum.fetched, np.ndarray)
+        assert made._copy is NOTHING
         assert ray.get(made.ref()).sum() == 10**6
 
     def test_only_plain_arrays_are_looked_at_in_the_caller(self, fleet):
         array, others = ray.put(np.ones((300, 500))), [ray.put([0.5] * 10**5), ray.put(b"x" * 10**6)]
-        assert {ref: like.open().shape for ref, like in _arrays_among([*others, array]).items()} == {
+        assert {ref: like.shape for ref, like in plain_arrays_among([*others, array]).items()} == {
             array: (300, 500)
         }
 

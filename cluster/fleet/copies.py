@@ -1,0 +1,102 @@
+"""Copying objects so that the caller owns them, and they outlive the process or node that made them."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from passport.cluster.fleet.threads import Post, when_ready
+from passport.cluster.runtime.ray_internals import owner_of
+from passport.cluster.tasks.values import Packed
+
+_MOST_OBJECTS, _MOST_BYTES = 64, 2**28  # in one task
+_PATIENCE_S, _SLOWEST_BYTES_PER_S = 10, 2e7
+
+
+class _Request(NamedTuple):
+    ref: Any
+    size_bytes: int
+    then: Callable[[Any], None]
+
+
+class Copies:
+    """By plain Ray tasks, which need no actor on the node."""
+
+    def __init__(self, post: Post, options: dict[str, Any]) -> None:
+        """`options` give the runtime environment, since the objects must be unpickled."""
+
+        # Local functions are pickled whole, so the node need not have this package.
+        def copy_all(refs: list[Any], timeouts_s: list[float]) -> tuple[Any, ...]:
+            found = {}
+            for index, (ref, timeout_s) in enumerate(zip(refs, timeouts_s, strict=True)):
+                try:
+                    found[index] = ray.get(ref, timeout=timeout_s)
+                except Exception:
+                    continue
+            return set(found), *map(found.get, range(len(refs)))
+
+        def copy_one(value: Any) -> tuple[bool, Any]:
+            return True, value
+
+        self._post = post
+        self._options = {"num_cpus": 0, "max_retries": 0, **options}
+        self._copy_all, self._copy_one = ray.remote(copy_all), ray.remote(copy_one)
+        self._queues: dict[str, deque[_Request]] = {}  # by node, while a task runs there
+        self._self = owner_of(ray.put(None))
+
+    def copy(self, ref: Any, size_bytes: int, node_id: str, then: Callable[[Any], None]) -> None:
+        """`then` gets the ref of the copy on that node, or None."""
+        if node_id not in self._queues:
+            self._queues[node_id] = deque()
+            self._post(self._send, node_id)
+        self._queues[node_id].append(_Request(ref, size_bytes, then))
+
+    def give_up(self, node_id: str) -> None:
+        """A task on a frozen node would not end for a minute."""
+        for request in self._queues.pop(node_id, ()):
+            request.then(None)
+
+    def _send(self, node_id: str) -> None:
+        queue, requests, size_bytes = self._queues.get(node_id), list[_Request](), 0
+        for request in queue or ():
+            requests.append(request)
+            size_bytes += request.size_bytes
+            if len(requests) == _MOST_OBJECTS or size_bytes > _MOST_BYTES:
+                break
+        if not requests:
+            self._queues.pop(node_id, None)
+            return
+        options: dict[str, Any] = {
+            "num_returns": 1 + len(requests),
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
+        }
+        timeouts_s = [_PATIENCE_S + request.size_bytes / _SLOWEST_BYTES_PER_S for request in requests]
+        task: Any = self._copy_all.options(**self._options, **options)
+        found, *copies = task.remote([request.ref for request in requests], timeouts_s)
+        when_ready(found, self._post, self._copied, node_id, queue, copies)
+
+    def _copied(self, node_id: str, queue: deque[_Request], copies: list[Any], found: Any) -> None:
+        if self._queues.get(node_id) is queue:
+            for index, copy in enumerate(copies):
+                queue.popleft().then(copy if isinstance(found, set) and index in found else None)
+            self._send(node_id)
+
+    def foreign_refs(self, packed: Packed) -> list[Any]:
+        return [ref for ref in packed.refs if self._self is None or owner_of(ref) != self._self]
+
+    def adopt_refs(self, packed: Packed, then: Callable[[Packed], None]) -> None:
+        """Replace the refs in a result that others own. A copy of a failed task's ref has its error."""
+        task: Any = self._copy_one.options(**self._options, num_returns=2)
+        copies = {ref: task.remote(ref) for ref in self.foreign_refs(packed)}
+        parts = [copies[p][1] if isinstance(p, ray.ObjectRef) and p in copies else p for p in packed.parts]
+        pending = set(copies)
+
+        def arrived(ref: Any, answer: Any) -> None:
+            pending.remove(ref)
+            if not pending:
+                then(packed._replace(parts=tuple(parts)))
+
+        for ref, (done, _) in copies.items():
+            when_ready(done, self._post, arrived, ref)

@@ -1,0 +1,247 @@
+"""Batches under way to lanes: sending them, and taking them back."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayTaskError
+
+from passport.cluster.fleet.future import Placement
+from passport.cluster.fleet.graph_driver import GraphDriver
+from passport.cluster.fleet.job import new_key
+from passport.cluster.fleet.lane_manager import Lane, LaneManager, Process
+from passport.cluster.fleet.memory import Memory, MemoryReservations
+from passport.cluster.fleet.receipts import Origin, Receipts, timeout_error
+from passport.cluster.fleet.threads import Post, when_ready
+from passport.cluster.tasks import messages as wire
+from passport.cluster.tasks.task import Setup
+from passport.model.errors import one_line
+from passport.placement import graph_messages as g
+from passport.placement import messages as m
+from passport.placement.values import State, Value
+from passport.placement.view import PlannerView
+
+_SHORT_S = 0.2  # nothing is queued behind a longer task
+_GRACE_S = 0.05  # for a call and its answer to travel
+_SPARING_S = 1.0  # how long a forced cancel waits to hear which task of a batch is the running one
+
+
+@dataclass(eq=False, slots=True)
+class Dispatch:
+    """One of the planner's runs, at its lane."""
+
+    number: int
+    run: m.Run
+    lane: Lane
+    process: Process
+    origin: Origin
+    function: str
+    tasks: dict[int, Value]  # by their place in the batch; only those that it still has to answer for
+    slots: dict[int, tuple[bytes, Any]] = field(default_factory=dict)  # for large results: a key, and a ref
+    overruns: int = 0  # of its process, when it was sent
+    memory: Memory | None = None
+    sent: bool = False
+
+
+class Dispatches:
+    def __init__(
+        self,
+        driver: GraphDriver,
+        receipts: Receipts,
+        lanes: LaneManager,
+        memory: MemoryReservations,
+        view: PlannerView,
+        post: Post,
+        tell: Callable[[m.Event], None],
+    ) -> None:
+        self._driver = driver
+        self._receipts = receipts
+        self._lanes = lanes
+        self._memory = memory
+        self._view = view
+        self._post = post
+        self._tell = tell
+        self._numbers = itertools.count()
+        self._open: dict[int, Dispatch] = {}
+        self._stop_at: dict[Dispatch, float] = {}
+        self._stranded: dict[str, list[tuple[Value, str]]] = {}  # by node: tasks whose lane died, and why
+
+    @property
+    def count(self) -> int:
+        return len(self._open)
+
+    def nodes_in_doubt(self) -> list[str]:
+        return list(self._stranded)
+
+    def send(self, run: m.Run) -> Dispatch | None:
+        lane, profile = self._lanes.by_id[run.lane], self._view.profile(run.lane[0])
+        placement = Placement(profile.node, profile.device_id, profile.device_kind, run.predicted_s, None)
+        tasks = run.tickets
+        if lane.kind == "gpu" and tasks[0].job and self._driver.is_cpu_only(tasks[0].job.work):
+            for task in tasks:  # queued before that was known
+                self._driver.report(g.Returned(task))
+            tasks = []
+        tasks = [task for task in tasks if self._driver.start(task, placement)]
+        if not tasks:
+            self._tell(m.Finished(run))
+            return None
+        assert lane.process
+        origin = Origin(profile, lane.process, run.predicted_s, self._view.queued < 4)
+        number, function = next(self._numbers), tasks[0].name
+        dispatch = Dispatch(number, run, lane, lane.process, origin, function, dict(enumerate(tasks)))
+        self._open[number] = lane.process.dispatches[number] = dispatch
+        if run.memory_bytes and lane.kind == "cpu":
+            dispatch.memory = self._memory.take(
+                profile.ray_node_id, run.memory_bytes, partial(self._begin, dispatch)
+            )
+        else:
+            self._begin(dispatch)
+        return dispatch
+
+    def _begin(self, dispatch: Dispatch) -> None:
+        if not self._can_go(dispatch):
+            return
+        if dispatch.tasks[0].job.settings.timeout_s is None:
+            self._run(dispatch)
+        else:
+            answer = dispatch.process.remote.send("prepare", self._batch(dispatch, {}))
+            when_ready(answer, self._post, self._prepared, dispatch)
+
+    def _can_go(self, dispatch: Dispatch) -> bool:
+        """A run that had to wait has one task, which may have been cancelled or lost an input meanwhile."""
+        if dispatch.number not in self._open:
+            return False
+        if not self._driver.start(dispatch.tasks[0], dispatch.origin.placement(None)):
+            dispatch.tasks.clear()
+            self._finish(dispatch, ())
+        return bool(dispatch.tasks)
+
+    def _prepared(self, dispatch: Dispatch, answer: Any) -> None:
+        if answer is not None:
+            self._landed(dispatch, answer if isinstance(answer, BaseException) else (0, [answer]))
+        elif self._can_go(dispatch):
+            self._stop_at[dispatch] = time.monotonic() + dispatch.tasks[0].job.settings.timeout_s + _GRACE_S
+            self._run(dispatch)
+
+    def _batch(self, dispatch: Dispatch, keys: dict[int, bytes]) -> wire.Batch:
+        kind, eager, run = dispatch.lane.kind, dispatch.origin.eager, dispatch.run
+        calls = [task.job.call(kind, keys.get(place), eager) for place, task in dispatch.tasks.items()]
+        live = tuple(setup.key for setup in Setup.alive()) if any(call[0].setup for call in calls) else ()
+        dispatch.overruns = dispatch.process.overruns
+        return wire.Batch(
+            dispatch.number, calls, run.cores, dispatch.overruns, run.predicted_s < _SHORT_S, live
+        )
+
+    def _run(self, dispatch: Dispatch) -> None:
+        remote, dispatch.sent = dispatch.process.remote, True
+        if self._receipts.expects_small(dispatch.tasks[0].job.work):
+            answer = remote.send("run", self._batch(dispatch, {}))
+        else:
+            keys = {place: new_key() for place in dispatch.tasks}
+            answer, *refs = remote.send_for(1 + len(keys), "run", self._batch(dispatch, keys))
+            dispatch.slots = {place: (key, ref) for (place, key), ref in zip(keys.items(), refs, strict=True)}
+        when_ready(answer, self._post, self._landed, dispatch)
+
+    def _landed(self, dispatch: Dispatch, answer: Any) -> None:
+        if dispatch.number not in self._open:
+            return
+        if isinstance(answer, BaseException):
+            cause = one_line(answer.cause) if isinstance(answer, RayTaskError) else "its lane's process died"
+            self.crash(dispatch.lane, cause)
+            return
+        overruns, receipts = answer
+        dispatch.process.overruns = max(dispatch.process.overruns, overruns)
+        taken = [(task, receipts[place], dispatch.slots.get(place)) for place, task in dispatch.tasks.items()]
+        broken = any(receipt[0] == wire.BROKE_LANE for receipt in receipts)
+        self._finish(dispatch, self._receipts.accept(dispatch.origin, taken))
+        if broken:
+            self.crash(dispatch.lane, "another task broke its GPU's context")
+
+    def _finish(self, dispatch: Dispatch, timings: tuple[m.Timing, ...]) -> None:
+        self._end(dispatch)
+        self._tell(m.Finished(dispatch.run, timings))
+        for lane in self._lent_with(dispatch.lane):
+            self._lanes.reclaim(lane)
+
+    def _end(self, dispatch: Dispatch) -> None:
+        del self._open[dispatch.number], dispatch.process.dispatches[dispatch.number]
+        self._stop_at.pop(dispatch, None)
+        if dispatch.memory:
+            self._memory.give_back(dispatch.memory, time.monotonic())
+
+    def _lent_with(self, lane: Lane) -> list[Lane]:
+        taken = self._view.lanes_taken_with(lane.id) if lane.lent else ()
+        return [each for id_ in taken if (each := self._lanes.by_id[id_]).lent]
+
+    def overran(self, overruns: list[wire.Overrun]) -> None:
+        """Settle what a lane has done, and queue again what it will not do."""
+        for number, receipts, count, begun in overruns:
+            if (dispatch := self._open.get(number)) is None:  # its own answer was quicker
+                continue
+            process = dispatch.process
+            process.overruns = max(process.overruns, count)
+            done = [(dispatch.tasks.pop(place), receipt, None) for place, receipt in enumerate(receipts)]
+            returned = [dispatch.tasks.pop(place) for place in list(dispatch.tasks) if place > len(receipts)]
+            for other in list(process.dispatches.values()):
+                if other.sent and other.overruns < count and other.number not in begun:
+                    returned += other.tasks.values()
+                    self._end(other)
+            self._tell(m.Overran(dispatch.run))
+            self._receipts.accept(dispatch.origin, done)
+            for task in returned:
+                self._driver.report(g.Returned(task))
+            if any(task.state is not State.ACTIVE for task in dispatch.tasks.values()):
+                self._stop_at[dispatch] = 0
+            elif not any(task.job.settings.timeout_s for task in dispatch.tasks.values()):
+                self._stop_at.pop(dispatch, None)  # the cancelled one is not the one that runs
+
+    # Stopping
+
+    def stop(self, task: Value) -> None:
+        """Its future was cancelled by force. Ending its process at once could hit others that it holds."""
+        for dispatch in self._open.values():
+            if task in dispatch.tasks.values():
+                alone = len(dispatch.tasks) == len(dispatch.process.dispatches) == 1
+                soon = time.monotonic() + (0 if alone else _SPARING_S)
+                self._stop_at[dispatch] = min(soon, self._stop_at.get(dispatch, math.inf))
+        self.expire(time.monotonic())
+
+    def expire(self, now: float) -> None:
+        for dispatch in [dispatch for dispatch, at in self._stop_at.items() if at <= now]:
+            if dispatch.number not in self._open:
+                continue
+            for task in dispatch.tasks.values():
+                if task.state is State.ACTIVE and task.job.settings.timeout_s is not None:
+                    self._driver.report(g.Failed(task, timeout_error(task)))
+            for task in self._discard(dispatch.lane):
+                self._driver.report(g.Returned(task))
+
+    def _discard(self, lane: Lane) -> list[Value]:
+        """End its process. Returns the tasks that it held."""
+        tasks: list[Value] = []
+        for dispatch in list(lane.process.dispatches.values()) if lane.process else ():
+            self._end(dispatch)
+            tasks += dispatch.tasks.values()
+            for guest in self._lent_with(lane):
+                if guest is not lane:
+                    self._lanes.reclaim(guest)
+        self._lanes.discard(lane)
+        return tasks
+
+    def crash(self, lane: Lane, cause: str) -> None:
+        """Its tasks wait for the node's next pulse, or they could spend their retries on other dead lanes."""
+        if tasks := self._discard(lane):
+            self._stranded.setdefault(lane.node.ray_node_id, []).extend((task, cause) for task in tasks)
+
+    def retry_stranded(self, node_id: str) -> None:
+        for task, cause in self._stranded.pop(node_id, ()):
+            self._driver.report(g.Faulted(task, cause))
+
+    def abandon(self) -> None:
+        for dispatch in list(self._open.values()):
+            self._end(dispatch)
+        self._stranded.clear()

@@ -1,0 +1,191 @@
+"""Carries out the graph's instructions, and settles futures."""
+
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+from passport.cluster.fleet.future import InStore, Lost, Placement, TaskFuture
+from passport.cluster.fleet.job import Job
+from passport.cluster.fleet.threads import Post, Worker, log
+from passport.cluster.tasks.shapes import largest_of
+from passport.cluster.tasks.values import INLINE_BYTES, Packed
+from passport.cost import Work
+from passport.placement import graph_messages as g
+from passport.placement import messages as m
+from passport.placement.graph import ACTIVE, FAILED, Graph
+from passport.placement.values import Value
+
+
+class Services(NamedTuple):
+    """Who does what the graph asks for."""
+
+    find: Callable[[Value], None]
+    save: Callable[[Value, Any], None]
+    run_on_ray: Callable[[Value], None]
+    stop: Callable[[Value], None]  # a task that is no longer wanted, wherever it runs
+
+
+def on_cpu(work: Work) -> Work:
+    """Also if it was forced to a GPU: a right answer comes first."""
+    return work._replace(devices=("cpu",), forced=work.forced if "/cpu-" in str(work.forced) else "cpu")
+
+
+class GraphDriver:
+    def __init__(
+        self, graph: Graph, post: Post, tell: Callable[[m.Event], None], helper: Worker, services: Services
+    ) -> None:
+        """`tell` passes an event to the planner. `helper` runs users' size functions."""
+        self._graph = graph
+        self._post = post
+        self._tell = tell
+        self._helper = helper
+        self._services = services
+        self._unsettled: dict[Value, TaskFuture] = {}
+        self._settled: weakref.WeakValueDictionary[Value, TaskFuture] = weakref.WeakValueDictionary()  # large
+        self._cpu_only: set[tuple[str, str]] = set()  # functions that CuPy cannot run
+
+    def submit(self, future: TaskFuture) -> None:
+        self._unsettled[future.value] = future
+        self.report(g.Submitted(future.value))
+
+    def report(self, event: g.Event) -> None:
+        for instruction in self._graph.handle(event):
+            if type(instruction) is g.Publish:
+                self._publish(instruction.value)
+            elif type(instruction) is g.Ready:
+                self._ready(instruction.task)
+            elif type(instruction) is g.Find:
+                self._services.find(instruction.value)
+            elif type(instruction) is g.Save:
+                self._services.save(*instruction)
+
+    def start(self, task: Value, placement: Placement | None) -> bool:
+        """Whether a task that was ready can and should run. From here on only force cancels it."""
+        if task.state is not ACTIVE:
+            return False
+        if task.inputs and not all(map(Graph.is_readable, task.inputs)):
+            self.report(g.Returned(task))
+            return False
+        if future := self._unsettled.get(task):
+            if not self._claim(future):
+                self.report(g.Failed(task, CancelledError()))
+                return False
+            future.placement = placement
+        return True
+
+    def place(self, task: Value, placement: Placement) -> None:
+        if future := self._unsettled.get(task):
+            future.placement = placement
+
+    def withdraw(self, task: Value) -> None:
+        """Its future is cancelled, or is to be although it is running."""
+        if (future := self._unsettled.pop(task, None)) is None:
+            return
+        future.mark_cancelled()
+        self._tell(m.Withdrawn(task))
+        self.report(g.Failed(task, CancelledError()))
+        if future.started:
+            self._services.stop(task)
+
+    def cancel_pending(self) -> None:
+        # The newest first, so that they are cancelled before an input's cancelling fails them.
+        for task, future in reversed(list(self._unsettled.items())):
+            if not future.started:
+                self.withdraw(task)
+
+    def fail_all(self, error: BaseException | None) -> None:
+        error = CancelledError() if error is None else error
+        for task in list(self._graph.open_tasks):
+            self._tell(m.Withdrawn(task))
+            self.report(g.Failed(task, error))
+
+    def _claim(self, future: TaskFuture) -> bool:
+        if not future.started:
+            future.started = True
+            if not future.set_running_or_notify_cancel():
+                del self._unsettled[future.value]
+                return False
+        return True
+
+    def _publish(self, value: Value) -> None:
+        data = InStore(value.data, value.facts.size_bytes) if value.facts else value.data
+        future = self._unsettled.get(value)
+        if future is None:
+            if future := self._settled.get(value):
+                future.publish(data if value.error is None else Lost(value.error))
+        elif self._claim(future):
+            del self._unsettled[value]
+            if value.state is FAILED:
+                future.set_exception(value.error)
+                return
+            future.data = data
+            if value.facts:
+                self._settled[value] = future
+                if value.host:
+                    weakref.finalize(future, self._post, self.report, g.Released(value)).atexit = False
+            future.set_result(None)
+
+    # Queueing
+
+    def _ready(self, task: Value) -> None:
+        if task.state is not ACTIVE:
+            return
+        job: Job = task.job
+        if job.settings.ray_options is not None:
+            self._services.run_on_ray(task)
+        elif job.work is not None:
+            self._queue(task, job.work)
+        else:
+            args, kwargs = job.arguments(lambda value: value.facts.outline if value.facts else value.data)
+            if callable(job.settings.sizing.size):
+                self._helper.add(lambda: self._post(self._sized, task, _work_of(job, args, kwargs)))
+            else:
+                self._sized(task, _work_of(job, args, kwargs))
+
+    def _sized(self, task: Value, work: Work | BaseException) -> None:
+        if isinstance(work, BaseException):
+            self.report(g.Failed(task, work))
+        elif task.state is ACTIVE:
+            task.job.work = work
+            self._queue(task, work)
+
+    def _queue(self, task: Value, work: Work) -> None:
+        if task.inputs:
+            facts = (value.facts for value in task.inputs)
+            work = work._replace(
+                sources=tuple(f.source() for f in facts if f and f.size_bytes >= INLINE_BYTES)
+            )
+        if task.faults:  # so that if it kills its lane again, it takes no other along
+            work = work._replace(solo=True)
+        self._tell(m.Submitted(task, on_cpu(work) if self.is_cpu_only(work) else work))
+
+    # Bodies that CuPy cannot run
+
+    def is_cpu_only(self, work: Work) -> bool:
+        return bool(self._cpu_only) and work[:2] in self._cpu_only and "cpu" in work.devices
+
+    def keep_on_cpu(self, work: Work, why: str) -> None:
+        if work[:2] not in self._cpu_only:
+            self._cpu_only.add(work[:2])
+            log.warning("%s runs on CPUs from now on, as it failed on a GPU: %s", work.function, why)
+
+
+def _work_of(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work | BaseException:
+    """From small values, and the outlines of large ones."""
+
+    def opened(value: Any) -> Any:
+        return value.open() if type(value) is Packed else value
+
+    sizing, size = job.settings.sizing, job.settings.sizing.size
+    if callable(size):
+        try:
+            size = sizing.declared(tuple(map(opened, args)), {k: opened(v) for k, v in kwargs.items()}, False)
+        except BaseException:  # a value that the caller cannot open is still fine for a lane
+            size = None
+    try:
+        return sizing.work(
+            size, largest_of(v.largest for v in (*args, *kwargs.values()) if type(v) is Packed)
+        )
+    except Exception as error:
+        return error

@@ -1,0 +1,109 @@
+"""Tasks that ask for what a lane cannot give, and that Ray therefore runs itself."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+from passport.cluster.fleet.future import Placement
+from passport.cluster.fleet.graph_driver import GraphDriver
+from passport.cluster.fleet.job import new_key
+from passport.cluster.fleet.threads import Post, Worker, when_ready
+from passport.cluster.runtime.connect import require_connection
+from passport.cluster.runtime.reservations import NODE_ID
+from passport.cluster.tasks.failures import with_trace
+from passport.cluster.tasks.values import Packed
+from passport.model.errors import TaskLostError, one_line
+from passport.model.nodes import Node
+from passport.placement import graph_messages as g
+from passport.placement.values import Facts, State, Value
+
+
+class RayRuns:
+    """Such a job's first argument is its function."""
+
+    def __init__(
+        self,
+        driver: GraphDriver,
+        post: Post,
+        helper: Worker,
+        options: dict[str, Any],
+        shunned_nodes: Callable[[], list[str]],
+        find_node: Callable[[str], Node | None],
+    ) -> None:
+        def run(function: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            start = time.perf_counter()
+            value = function(*args, **kwargs)
+            gpus = [str(token) for token in ray.get_gpu_ids()]
+            return (ray.get_runtime_context().get_node_id(), gpus, time.perf_counter() - start), value
+
+        self._driver = driver
+        self._post = post
+        self._helper = helper  # unpickling arguments runs users' code
+        self._options = options
+        self._shunned_nodes = shunned_nodes
+        self._find_node = find_node
+        self._runner: Any = ray.remote(run)
+        self._running: dict[Value, Any] = {}
+
+    def launch(self, task: Value) -> None:
+        if not self._driver.start(task, None):
+            return
+        options = self._options | task.job.settings.ray_options | {"num_returns": 2}
+        avoid = self._shunned_nodes()
+        if avoid and options.get("scheduling_strategy") in (None, "DEFAULT", "SPREAD"):
+            options["label_selector"] = {NODE_ID: f"!in({','.join(avoid)})"} | (
+                options.get("label_selector") or {}
+            )
+        self._helper.add(self._submit, task, options, *task.job.arguments(lambda value: value.data))
+
+    def stop(self, task: Value) -> None:
+        if (receipt := self._running.pop(task, None)) is not None:
+            self._helper.add(_cancel, receipt)
+
+    def stop_all(self) -> None:
+        for task in list(self._running):
+            self.stop(task)
+
+    def _submit(self, task: Value, options: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> None:
+        def opened(value: Any) -> Any:
+            return value.open() if type(value) is Packed else value
+
+        try:
+            require_connection()
+            refs = self._runner.options(**options).remote(
+                *map(opened, args), **{name: opened(value) for name, value in kwargs.items()}
+            )
+        except Exception as error:
+            self._post(self._driver.report, g.Failed(task, error))
+        else:
+            self._post(self._submitted, task, *refs)
+
+    def _submitted(self, task: Value, receipt: Any, value: Any) -> None:
+        self._running[task] = receipt
+        when_ready(receipt, self._post, self._finished, task, value)
+        if task.state is not State.ACTIVE:
+            self.stop(task)
+
+    def _finished(self, task: Value, value: Any, answer: Any) -> None:
+        self._running.pop(task, None)
+        if isinstance(answer, RayTaskError):
+            self._driver.report(g.Failed(task, with_trace(answer.cause, answer.traceback_str)))
+        elif isinstance(answer, BaseException):
+            self._driver.report(g.Failed(task, TaskLostError(one_line(answer))))
+        else:
+            node_id, tokens, actual_s = answer
+            if (node := self._find_node(node_id)) and node.devices:
+                device = node.devices[node.gpu_tokens.get(tokens[0], 0) if tokens else 0]
+                self._driver.place(
+                    task, Placement(node.name, device.device_id, device.device_kind, None, actual_s)
+                )
+            # It names no node: should that die, Ray makes the value again.
+            self._driver.report(g.Made(task, value, Facts(new_key())))
+
+
+def _cancel(receipt: Any) -> None:
+    if ray.is_initialized():
+        ray.cancel(receipt, force=True)

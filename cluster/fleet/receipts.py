@@ -1,0 +1,163 @@
+"""What a lane's receipts mean, for the graph and for the estimates."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from passport.cluster.fleet.copies import Copies
+from passport.cluster.fleet.future import Placement
+from passport.cluster.fleet.graph_driver import GraphDriver, on_cpu
+from passport.cluster.fleet.job import Job, new_key
+from passport.cluster.fleet.lane_manager import Process
+from passport.cluster.tasks import messages as wire
+from passport.cluster.tasks.failures import Failure, add_note
+from passport.cluster.tasks.values import Packed
+from passport.cost import Profile, Work
+from passport.model.classes import size_class
+from passport.model.errors import TaskTimeoutError
+from passport.placement import graph_messages as g
+from passport.placement import messages as m
+from passport.placement.values import Facts, State, Value
+
+_MOST_SORTS = 10_000
+Slot = tuple[bytes, Any] | None  # a large result's key and ref
+
+
+class Origin(NamedTuple):
+    """Where a batch ran."""
+
+    profile: Profile
+    process: Process
+    predicted_s: float
+    eager: bool  # a GPU was told to cache all its inputs
+
+    def placement(self, actual_s: float | None) -> Placement:
+        profile = self.profile
+        return Placement(profile.node, profile.device_id, profile.device_kind, self.predicted_s, actual_s)
+
+
+def timeout_error(task: Value) -> TaskTimeoutError:
+    return TaskTimeoutError(f"{task.name} ran longer than its timeout of {task.job.settings.timeout_s:g} s")
+
+
+def _sort_of(work: Work) -> tuple[str, str, int]:
+    return work.function, work.code_hash, size_class(work.size or 1)
+
+
+class Receipts:
+    def __init__(self, driver: GraphDriver, copies: Copies) -> None:
+        self._driver = driver
+        self._report = driver.report
+        self._copies = copies
+        self._small: set[Any] = set()  # sorts of task whose last results came inline
+
+    def expects_small(self, work: Work) -> bool:
+        """Otherwise each call gets a slot for its result. So does one that must not run twice."""
+        return not work.solo and _sort_of(work) in self._small
+
+    def accept(
+        self, origin: Origin, taken: Sequence[tuple[Value, wire.Receipt, Slot]]
+    ) -> tuple[m.Timing, ...]:
+        timed, work = [], None
+        for task, receipt, slot in taken:
+            if task.state is not State.ACTIVE:
+                continue
+            outcome, job = receipt[0], task.job
+            self._driver.place(task, origin.placement(receipt[3] if outcome < wire.INPUT_MISSING else None))
+            if outcome > wire.PARKED:
+                self._mishap(task, outcome, receipt[1], origin.profile)
+                continue
+            timed.append(receipt)
+            work = work or job.work
+            if job.settings.timeout_s is not None and receipt[2] > job.settings.timeout_s:
+                self._report(g.Failed(task, timeout_error(task)))
+                continue
+            if job.gpu_error is not None and job.work.devices != job.settings.sizing.blank.devices:
+                self._driver.keep_on_cpu(job.work, f"{type(job.gpu_error).__name__}: {job.gpu_error}"[:300])
+            if task.inputs:
+                self._note_copies(task, origin)
+            self._deliver(task, receipt, slot, origin)
+        return self._timings(origin, work, timed) if work else ()
+
+    def _note_copies(self, task: Value, origin: Origin) -> None:
+        place = origin.profile
+        caches = place.device_kind == "gpu" and task.job.programs["gpu"].arrays != "numpy"
+        for value in task.inputs:
+            if value.facts:
+                cached = caches and (origin.eager or value.facts.uses > 1)
+                self._report(g.Copied(value, place.ray_node_id, place.device_id if cached else None))
+
+    def _deliver(self, task: Value, receipt: wire.Receipt, slot: Slot, origin: Origin) -> None:
+        (outcome, payload, _, _, size_bytes), place, process = receipt, origin.profile, origin.process
+        if outcome == wire.VALUE:
+            if type(payload) is Packed and payload.parts and self._copies.foreign_refs(payload):
+                process.handovers += 1
+                self._copies.adopt_refs(payload, partial(self._adopted, task, process))
+            else:
+                self._report(g.Made(task, payload, None, None, size_bytes))
+            return
+        nodes = frozenset([place.ray_node_id])
+        if outcome == wire.IN_SLOT:
+            assert slot
+            gpus = frozenset([place.device_id] if place.device_kind == "gpu" else [])
+            self._report(
+                g.Made(task, slot[1], Facts(slot[0], size_bytes, payload, nodes, gpus), place.ray_node_id)
+            )
+        else:
+            process.handovers += 1
+            made = g.Made(task, None, Facts(new_key(), size_bytes, payload[0], nodes), place.ray_node_id)
+            self._copies.copy(payload[1], size_bytes, place.ray_node_id, partial(self._copied, made, process))
+
+    def _adopted(self, task: Value, process: Process, packed: Packed) -> None:
+        process.handovers -= 1
+        self._report(g.Made(task, packed, None, None, packed.size_bytes))
+
+    def _copied(self, made: g.Made, process: Process, copy: Any) -> None:
+        process.handovers -= 1
+        lost = g.Faulted(made.value, "its result was lost with its lane")
+        self._report(lost if copy is None else made._replace(data=copy))
+
+    def _mishap(self, task: Value, outcome: int, payload: Any, place: Profile) -> None:
+        if outcome == wire.INPUT_MISSING:
+            key, lost = payload
+            for value in task.inputs if lost else ():
+                if value.facts and value.facts.key == key:
+                    self._report(g.Unreadable(value, value.data))
+        if outcome in (wire.NOT_STARTED, wire.INPUT_MISSING):
+            self._report(g.Returned(task))
+        else:
+            self._raised(task, outcome, payload, place)
+
+    def _raised(self, task: Value, outcome: int, failure: Failure, place: Profile) -> None:
+        job: Job = task.job
+        assert job.work
+        error = failure.rebuild(f"{place.node} ({place.device_id})")
+        if outcome == wire.OUT_OF_MEMORY and task.retries:
+            job.work = job.work._replace(avoid=job.work.avoid | {place.device_id})
+        elif outcome == wire.NOT_ON_GPU and task.retries:
+            job.work = on_cpu(job.work)  # which defines the answer, be that a value or an error
+        else:
+            if outcome == wire.NOT_ON_GPU:
+                add_note(error, "This was on a GPU. With retries=0, the task was not run again on a CPU.")
+            self._report(g.Failed(task, error))
+            return
+        job.gpu_error = error
+        self._report(g.Returned(task))
+
+    def _timings(self, origin: Origin, work: Work, timed: list[wire.Receipt]) -> tuple[m.Timing, ...]:
+        sort, seen, timings = _sort_of(work), origin.process.seen, []
+        for known in (self._small, seen):
+            if len(known) > _MOST_SORTS:
+                known.clear()
+        (self._small.add if all(r[0] == wire.VALUE for r in timed) else self._small.discard)(sort)
+        # A GPU plans and allocates anew for each size. On a CPU only the function's first run is slow.
+        if (novelty := sort if origin.profile.device_kind == "gpu" else sort[:2]) not in seen:
+            seen.add(novelty)
+            _, _, compute_s, _, size_bytes = timed.pop(0)
+            timings.append(m.Timing(work, compute_s, 1, True, size_bytes))
+        if timed:
+            seconds = [receipt[2] for receipt in timed]
+            timings.append(
+                m.Timing(work, sum(seconds) / len(seconds), len(seconds), False, timed[-1][4], max(seconds))
+            )
+        return tuple(timings)

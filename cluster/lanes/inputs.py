@@ -1,0 +1,106 @@
+"""A call's arguments: fetched and converted first, and unpickled just before it runs."""
+
+import contextlib
+from collections.abc import Container
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayTaskError
+
+from passport.cluster.lanes.programs import advice_on_modules
+from passport.cluster.tasks.messages import Call, Stored
+from passport.cluster.tasks.values import Convert, Packed, read_only, repack, writable
+
+_TOGETHER_S = 0.05
+# An input that takes longer than this is asked about: its node may be frozen.
+_PATIENCE_S, _SLOWEST_BYTES_PER_S = 5, 2e7
+
+
+class InputMissingError(Exception):
+    """Its arguments are the input's key, and whether it is lost."""
+
+
+class Staged(NamedTuple):
+    packed: Packed
+    parts: list[Any]
+
+
+def is_numeric(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative
+
+
+def to_torch(array: Any) -> Any:
+    # A copy: PyTorch has no read-only tensors, and the array may be shared with other tasks.
+    return import_module("torch").tensor(array) if is_numeric(array) else read_only(array)
+
+
+class Fetcher:
+    """For one batch."""
+
+    def __init__(self, calls: list[Call], at_hand: Container[bytes] = ()) -> None:
+        """Its inputs come in one request if they can: on a busy node each takes a millisecond."""
+        self._fetched: dict[bytes, Any] = {}
+        values = (value for call in calls if call[3] for value in (*call[1], *call[2].values()))
+        refs = {v.key: v.ref for v in values if type(v) is Stored and v.key not in at_hand}
+        if len(refs) > 1 and len(calls) > 1:
+            with contextlib.suppress(Exception):  # each call then meets its own error
+                self._fetched = dict(
+                    zip(refs, ray.get(list(refs.values()), timeout=_TOGETHER_S), strict=True)
+                )
+
+    def fetch(self, stored: Stored) -> Any:
+        value = self._fetched.pop(stored.key) if stored.key in self._fetched else _get(stored)
+        if is_numeric(value) and not value.flags.writeable:  # anything else could be changed by a task
+            self._fetched[stored.key] = value
+        return value
+
+    def stage(self, argument: Any, convert: Convert) -> Any:
+        """`convert` is for arrays, bare or in tuples, lists and dicts. Other objects get copies of theirs."""
+        if type(argument) is Stored:
+            value = self.fetch(argument)
+            if type(value) is np.ndarray:
+                return convert(value)
+            if (argument := repack(value)) is None:
+                return value
+        if type(argument) is Packed:
+            return Staged(argument, argument.converted(convert, writable))
+        return argument
+
+
+def _get(stored: Stored) -> Any:
+    try:
+        return ray.get(stored.ref, timeout=_PATIENCE_S + stored.size_bytes / _SLOWEST_BYTES_PER_S)
+    except RayTaskError as error:
+        raise error.cause from None
+    except (GetTimeoutError, ObjectLostError) as error:
+        raise InputMissingError(stored.key, isinstance(error, ObjectLostError)) from error
+    except ray.exceptions.RaySystemError as error:  # it could not be unpickled
+        if isinstance(error.client_exc, ModuleNotFoundError):
+            with advice_on_modules():
+                raise error.client_exc from None
+        raise
+
+
+def opened(staged: Any) -> Any:
+    if type(staged) is not Staged:
+        return staged
+    try:
+        value = staged.packed.open(staged.parts)
+    except ModuleNotFoundError:
+        with advice_on_modules():
+            raise
+    return read_only(value) if type(value) is np.ndarray and value.flags.writeable else value
+
+
+def each_once(convert: Convert, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """What was one object in the caller stays one."""
+    done: dict[int, Any] = {}
+
+    def once(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = convert(value)
+        return done[id(value)]
+
+    return list(map(once, args)), {name: once(value) for name, value in kwargs.items()}

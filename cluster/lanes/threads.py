@@ -1,0 +1,25 @@
+"""Holding numerical libraries to a task's cores."""
+
+import os
+import sys
+
+from threadpoolctl import threadpool_limits
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+class ThreadLimit:
+    def __init__(self) -> None:
+        self._applied = (0, 0)  # threads, and how many modules were loaded then
+
+    def apply(self, threads: int) -> None:
+        """Also to the libraries that were loaded since last time."""
+        if self._applied == (threads, len(sys.modules)):
+            return
+        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+        threadpool_limits(threads)
+        if numba := sys.modules.get("numba"):
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(threads)
+        self._applied = threads, len(sys.modules)

@@ -1,0 +1,106 @@
+"""Every use of a private name of Ray, so that a new version of it can break only this file."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import services
+from ray._raylet import split_buffer, unpack_pickle5_buffers  # type: ignore[attr-defined]
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.core.generated.autoscaler_pb2 import DRAINING  # type: ignore[attr-defined]
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+__all__ = ["DRAINING"]
+
+_PLAIN_ARRAY = re.compile(rb".{,20}numpy\.[\w.]+..._frombuffer.{,400}", re.DOTALL)  # its whole pickle
+
+
+def _worker() -> Any:
+    return ray._private.worker.global_worker
+
+
+def is_client() -> bool:
+    """Whether this program reaches the cluster over `ray://`, and so has no node of its own."""
+    return ray.util.client.ray.is_connected()
+
+
+def connection() -> object:
+    """Stands for the present connection: None without one, and unequal to any earlier one."""
+    if is_client():
+        return ray.util.client.ray.get_context().client_worker
+    return _worker().worker_id if ray.is_initialized() else None
+
+
+def last_local_address() -> str | None:
+    return services.find_bootstrap_address(None)
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """A Ray that starts meanwhile contacts no other machine. Should a name change, nothing starts."""
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # Even with no dashboard and no usage statistics, it asks cloud metadata addresses where it runs.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def resource_state() -> Any:
+    """The cluster as the autoscaler sees it."""
+    return get_cluster_resource_state(internal_kv_get_gcs_client())
+
+
+def node_gpu_list() -> list[str] | None:
+    """CUDA_VISIBLE_DEVICES as this worker's node was started with it."""
+    return _worker().original_visible_accelerator_ids.get("GPU")
+
+
+def on_completed(ref: Any, callback: Callable[[Any], None]) -> None:
+    """Call back with the value or the error. `ref.future()` would cost a lock and a Future more."""
+    # The callback keeps the ref: should a value over 100 kB arrive for none, Ray would abort the process.
+    ref._on_completed(lambda value, kept=ref: callback(value))
+
+
+def owner_of(ref: Any) -> bytes | None:
+    """Stands for the process that the object dies with. A client cannot tell."""
+    return None if is_client() else _worker().core_worker.get_owner_address(ref)
+
+
+def plain_arrays_among(refs: list[Any]) -> dict[Any, Any]:
+    """Those objects in this node's store that are one array. Large ones are mapped, and never read."""
+    found = {}
+    with contextlib.suppress(Exception):  # the rest can be described in the slower way
+        for ref, raw in zip(refs, _worker().core_worker.get_objects(refs, 0), strict=True):
+            pickled = raw.metadata == b"PYTHON" and unpack_pickle5_buffers(split_buffer(raw.data)[1])[0]
+            if pickled and _PLAIN_ARRAY.fullmatch(pickled):
+                found[ref] = _worker().deserialize_objects([raw], [ref])[0]
+    return found
+
+
+def body_of(remote_function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function under `@ray.remote`, and its options."""
+    node = remote_function.bind()
+    return node._body, node.get_options()
+
+
+def upload_local_code(runtime_env: dict[str, Any], scratch: str) -> dict[str, Any]:
+    """Put addresses in place of local folders and modules. Ray itself does so only in `ray.init`."""
+    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
+    from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
+
+    for upload in (upload_py_modules_if_needed, upload_working_dir_if_needed):
+        offered: dict[str, Any] = {"include_gitignore": True, "scratch_dir": scratch}
+        known = inspect.signature(upload).parameters  # they differ between versions
+        runtime_env = upload(runtime_env, **{name: offered[name] for name in offered.keys() & known})
+    return runtime_env
+
+
+def keep_uploaded(uri: str, seconds: int) -> None:
+    from ray._private.runtime_env.packaging import pin_runtime_env_uri
+
+    pin_runtime_env_uri(uri, expiration_s=seconds)
