@@ -400,8 +400,10 @@ def difference(case, inputs):
 @pytest.fixture(scope="module")
 def workers():
     """Compiling kernels takes nearly all the time."""
-    with ProcessPoolExecutor(min(16, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
+    pool = ProcessPoolExecutor(min(16, os.cpu_count()), multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
         yield pool
+        pool.shutdown(cancel_futures=True)
 
 
 def is_comparable(case, inputs):
@@ -412,21 +414,36 @@ def is_comparable(case, inputs):
     return not (inputs == "uint64" and ("fft" in case or "eigvalsh" in case))
 
 
-def differences(workers, group, inputs):
-    pairs = [(case, kind) for case in CASES[group] for kind in inputs if is_comparable(case, kind)]
-    return "\n".join(filter(None, workers.map(difference, *zip(*pairs, strict=True), chunksize=4)))
+def compare_all(workers, inputs):
+    """Starts every group at once, so that no worker idles while another compiles a group's last kernel."""
+    groups = {group: [] for group in CASES}
+    for kind in inputs:
+        for group, cases in CASES.items():
+            groups[group] += [
+                workers.submit(difference, case, kind) for case in cases if is_comparable(case, kind)
+            ]
+    return lambda group: [found for future in groups[group] if (found := future.result())]
+
+
+@pytest.fixture(scope="module")
+def common_differences(workers):
+    return compare_all(workers, COMMON_INPUTS)
+
+
+@pytest.fixture(scope="module")
+def other_differences(workers):
+    return compare_all(workers, [kind for kind in INPUTS if kind not in COMMON_INPUTS])
 
 
 @pytest.mark.parametrize("group", CASES)
-def test_the_gpu_does_what_numpy_does(workers, group):
-    assert not (found := differences(workers, group, COMMON_INPUTS)), found
+def test_the_gpu_does_what_numpy_does(common_differences, group):
+    assert not (found := common_differences(group)), "\n".join(found)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", CASES)
-def test_it_does_so_for_other_types(workers, group):
-    others = [kind for kind in INPUTS if kind not in COMMON_INPUTS]
-    assert not (found := differences(workers, group, others)), found
+def test_it_does_so_for_other_types(other_differences, group):
+    assert not (found := other_differences(group)), "\n".join(found)
 
 
 @pytest.mark.parametrize("case", REFUSALS)
