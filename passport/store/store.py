@@ -22,6 +22,7 @@ T = TypeVar("T")
 Rows = tuple[list[str], list[tuple[Any, ...]]]  # column names, and rows
 _CATALOGUE_WORDS = {"show", "information_schema", "duckdb_views", "duckdb_columns", "pragma"}
 _MAY_WRITE = re.compile(rb'copy\b|"?(?:query|json_execute_serialized_sql|enable_\w+)"?(?=\s*[(/-])', re.I)
+_UNICODE_SPACE = re.compile(r"[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 _ATTEMPTS = 20
 
 
@@ -174,8 +175,11 @@ def _check_read_only(query: str, statements: list[Any]) -> None:
     if statements[0].type not in (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN):
         raise QueryError(f"the store is read-only in SQL: {statements[0].type.name} is refused")
     # DuckDB lets a query write any file that it may read, and counts a COPY inside WITH as a SELECT.
-    text = query.encode()
-    for start, _ in duckdb.tokenize(query):
+    plain = _UNICODE_SPACE.sub(" ", query)
+    text = plain.encode()
+    # Its parser splits words at those spaces and its tokenizer does not, so then a word may start anywhere.
+    starts = [start for start, _ in duckdb.tokenize(query)] if plain == query else range(len(text))
+    for start in starts:
         if found := _MAY_WRITE.match(text, start):
             raise QueryError(f"the store is read-only in SQL: {found[0].decode().upper()} is refused")
 

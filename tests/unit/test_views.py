@@ -97,6 +97,8 @@ def test_odd_paths_and_names_stay_text(tmp_path):
         "EXPLAIN ANALYZE COPY (FROM measurements LIMIT 0) TO '{file}' (USE_TMP_FILE false)",
         "FROM query('WITH x AS (COPY (FROM measurements) TO ''{file}'' (USE_TMP_FILE false)) SELECT 1')",
         "WITH é AS (SELECT 'éé'), x AS (copy (FROM measurements) TO '{file}' (USE_TMP_FILE false)) SELECT 1",
+        "EXPLAIN ANALYZE\u00a0COPY (FROM measurements) TO '{file}' (USE_TMP_FILE false)",
+        "EXPLAIN ANALYZE\u200bCOPY (FROM measurements) TO '{file}' (USE_TMP_FILE false)",
         "SELECT 1; SELECT 2",
         "INSTALL httpfs",
     ],
