@@ -1,5 +1,6 @@
 """Copying objects so that the caller owns them, and they outlive the process or node that made them."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class Copies:
     def __init__(self, post: Post, options: dict[str, Any]) -> None:
         """`options` give the runtime environment, since the objects must be unpickled."""
 
+        values_module = Packed.__module__
+
         # Local functions are pickled whole, so the node need not have this package.
         def copy_all(refs: list[Any], timeouts_s: list[float]) -> tuple[Any, ...]:
             found = {}
@@ -35,6 +38,8 @@ class Copies:
                     found[index] = ray.get(ref, timeout=timeout_s)
                 except Exception:
                     continue
+            if values := sys.modules.get(values_module):  # loaded if one of them was sealed
+                found = {index: values.pack(value).storable(value) for index, value in found.items()}
             return set(found), *map(found.get, range(len(refs)))
 
         def copy_one(value: Any) -> tuple[bool, Any]:

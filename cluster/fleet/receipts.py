@@ -11,7 +11,7 @@ from passport.cluster.fleet.job import Job, new_key
 from passport.cluster.fleet.lane_manager import Process
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.failures import Failure, add_note
-from passport.cluster.tasks.values import Packed
+from passport.cluster.tasks.values import INLINE_BYTES, Packed
 from passport.cost import Profile, Work
 from passport.model.classes import size_class
 from passport.model.errors import TaskTimeoutError
@@ -149,7 +149,7 @@ class Receipts:
         for known in (self._small, seen):
             if len(known) > _MOST_SORTS:
                 known.clear()
-        (self._small.add if all(r[0] == wire.VALUE for r in timed) else self._small.discard)(sort)
+        (self._small.add if all(r[4] < INLINE_BYTES for r in timed) else self._small.discard)(sort)
         # A GPU plans and allocates anew for each size. On a CPU only the function's first run is slow.
         if (novelty := sort if origin.profile.device_kind == "gpu" else sort[:2]) not in seen:
             seen.add(novelty)

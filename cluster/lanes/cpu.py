@@ -136,10 +136,11 @@ class CpuLane:
     def _deliver(self, value: Any, progress: Progress, index: int) -> tuple[int, Any, int]:
         packer = self._packer()
         packed = packer.pack(value)
-        # The Fleet must see the ObjectRefs in a result, to take them over.
-        if packed.size_bytes < INLINE_BYTES or packed.refs:
-            return wire.VALUE, packed.frozen(), packed.size_bytes
         has_slot = progress.batch.calls[index][4] is not None
+        # The Fleet must see a result's ObjectRefs, to take them over. A parked one is copied by a plain Ray
+        # task, which may lack this package, and so could not open one with classes.
+        if packed.size_bytes < INLINE_BYTES or packed.refs or (packed.has_classes and not has_slot):
+            return wire.VALUE, packed.frozen(), packed.size_bytes
         if packer.moved or (has_slot and not self._is_last(progress, index)):
             # The value may be a buffer that the next call fills anew.
             def own(array: Any) -> Any:
@@ -150,7 +151,7 @@ class CpuLane:
         if has_slot:
             progress.slots[index] = packed.storable(value)
             return wire.IN_SLOT, outline(value), packed.size_bytes
-        return wire.PARKED, (outline(value), ray.put(packed.storable(value))), packed.size_bytes
+        return wire.PARKED, (outline(value), ray.put(value)), packed.size_bytes
 
     def _failed(self, error: BaseException, seconds: float, call: Call | None) -> Receipt:
         if isinstance(error, ModuleNotFoundError) and "runtime_env" not in str(error):

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import ray
 
-from passport.cluster.tasks.messages import Program, Shipment
+from passport.cluster.tasks.messages import Parcel, Program, Shipment
 from passport.cluster.tasks.values import ClassState, Packed, restore_classes
 from passport.model.lru import ByteLru
 
@@ -37,7 +37,7 @@ def module_advice(error: ModuleNotFoundError) -> str:
 
 def _received(shipment: Shipment) -> Packed:
     held: Any = shipment[1]
-    return ray.get(held) if isinstance(held, ray.ObjectRef) else held
+    return ray.get(held.ref) if type(held) is Parcel else held
 
 
 def _copier(array: Any) -> Callable[[], Any]:

@@ -2,7 +2,14 @@
 
 from typing import Any, NamedTuple
 
-Shipment = tuple[bytes, Any]  # a key, and a Packed value or an ObjectRef to one
+Shipment = tuple[bytes, Any]  # a key, and a Packed value or a Parcel
+
+
+class Parcel:
+    """A large Packed value in the object store. Unlike an ObjectRef, it can be referred to weakly."""
+
+    def __init__(self, ref: Any) -> None:
+        self.ref = ref
 
 
 class Program(NamedTuple):

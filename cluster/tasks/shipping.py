@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from passport.cluster.tasks.messages import Program, Shipment
+from passport.cluster.tasks.messages import Parcel, Program, Shipment
 from passport.cluster.tasks.values import INLINE_BYTES, Packed, Packer
 from passport.cluster.tasks.watching import Watches, is_constant, is_unchanged, watch
 from passport.model.lru import ByteLru
@@ -89,8 +89,8 @@ class Shipper:
         self._lock = threading.RLock()
         self._unchanging: ByteLru[tuple[Any, Watches, Program]] = ByteLru(_REMEMBERED_BYTES)
         self._editions: ByteLru[tuple[bytes, bytes]] = ByteLru(_REMEMBERED_BYTES)
-        self._in_use: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        self._recent: ByteLru[Any] = ByteLru(_STORED_BYTES)
+        self._in_use: weakref.WeakValueDictionary[bytes, Parcel] = weakref.WeakValueDictionary()
+        self._recent: ByteLru[Parcel] = ByteLru(_STORED_BYTES)
 
     def ship(self, function: Callable[..., Any]) -> Program:
         with self._lock:
@@ -120,9 +120,9 @@ class Shipper:
         if packed.size_bytes < INLINE_BYTES:
             return digest, packed.frozen()
         with self._lock:
-            if (ref := self._in_use.get(digest)) is None:
-                ref = self._in_use[digest] = ray.put(packed)
-            return digest, self._recent.put(digest, ref, packed.size_bytes)
+            if (parcel := self._in_use.get(digest)) is None:
+                parcel = self._in_use[digest] = Parcel(ray.put(packed))
+            return digest, self._recent.put(digest, parcel, packed.size_bytes)
 
     def _edition(self, codes: tuple[CodeType, ...], digest: bytes) -> bytes:
         """A new key at each change, also back to earlier values, whose copies tasks may have changed."""

@@ -159,3 +159,35 @@ def test_cpus_leave_long_tasks_alone_while_a_gpu_tries_one():
     table, facts = {"cpu": {"a": 2}, "gpu": {"a": 1}}, {"gpu": {"device_kind": "gpu"}}
     tasks = [task._replace(forced="cpu"), *[(10.0, task)] * 16]
     assert run(table, tasks, lanes={"cpu": 16}, real=real, **facts).makespan_s < 10.5
+
+
+def test_one_functions_surprises_leave_the_estimates_of_others_alone():
+    planner = planner_with([device(n, {"a": s, "b": s}) for n, s in (("x", 0.02), ("y", 0.1))], None, [])
+    estimator = planner.estimator
+    before = estimator.estimate(work("b")).compute_s
+    for seconds in [0.02] * 20 + [0.5] * 6:
+        for index in (0, 1)[: 1 + (seconds < 0.1)]:
+            estimator.observe(work("a"), index, seconds, 1, False, 0)
+    assert estimator.estimate(work("a")).compute_s[0] > 0.2
+    assert (estimator.estimate(work("b")).compute_s == before).all() and not estimator.laggards()
+    estimator.observe(work("a"), 1, 0.02, 1, False, 0)  # it is as quick as ever elsewhere
+    assert list(estimator.laggards()) == [0]
+
+
+def test_priority_beats_both_advantage_and_age():
+    tasks = [work("a")] * 100 + [(0.5 + 0.9 * n, work("b", priority=1)) for n in range(400)]
+    outcome = run({"x": {"a": 1, "b": 1}}, tasks)
+    assert max(outcome.ends[100:]) < sorted(outcome.ends[:100])[1]
+
+
+def test_a_new_device_takes_the_place_of_a_departed_one():
+    planner = planner_with([device("head", {"a": 9})], None, [])
+    for n in range(50):
+        name = f"n{n}"
+        events = [m.DeviceUp(device(name, {"a": 1}), 1, 0), m.LaneChanged((name, 0), m.LaneState.READY)]
+        (sent,) = [i for i in planner.handle([*events, m.Submitted(n, work("a"))], n) if type(i) is m.Run]
+        assert sent.lane == (name, 0)
+        planner.handle(
+            [m.DeviceDown(name, "left", True, True), m.LaneChanged(sent.lane, m.LaneState.CLOSED)], n
+        )
+    assert len(planner.pools.all) == len(planner.estimator.profiles) == 2

@@ -1,0 +1,179 @@
+"""The graph of tasks and values, with a model of a cluster in the place of Ray."""
+
+import gc
+import random
+import weakref
+
+import pytest
+
+from passport.model.errors import TaskLostError
+from passport.placement import graph_messages as g
+from passport.placement.graph import Graph
+from passport.placement.values import Facts, State, Value
+
+MB = 2**20
+
+
+class World:
+    """A task's value is its number plus its inputs' values. `data` is that, with the node that holds it."""
+
+    def __init__(self, *nodes):
+        self.graph, self.nodes = Graph("home"), ["home", *nodes]
+        self.ready, self.saves, self.published, self.runs = [], [], {}, []
+        for node in self.nodes:
+            self.tell(g.NodeUp(node))
+
+    def tell(self, event):
+        instructions = self.graph.handle(event)
+        self.graph.check()
+        for each in instructions:
+            if type(each) is g.Ready:
+                self.ready.append(each.task)
+            elif type(each) is g.Save:
+                self.saves.append(each)
+            elif type(each) is g.Publish and each.value.held:
+                self.published[each.value] = each.value.error or each.value.data
+
+    def submit(self, number, *inputs, retries=3):
+        task = Value(number, tuple(dict.fromkeys(inputs)), f"t{number}", retries, job_bytes=100)
+        self.tell(g.Submitted(task))
+        return task
+
+    def release(self, task):
+        self.published.pop(task, None)
+        self.tell(g.Released(task))
+
+    def run(self, node, place=0, large=True):
+        task = self.ready.pop(place)
+        if task.state is not State.ACTIVE:
+            return
+        gone = [v for v in task.inputs if v.facts and v.data and v.data[1] not in self.nodes]
+        if not all(map(Graph.is_readable, task.inputs)):
+            self.tell(g.Returned(task))
+        elif gone:
+            self.tell(g.Unreadable(gone[0], gone[0].data))
+            self.tell(g.Returned(task))
+        else:
+            self.runs.append(task.job)
+            total = task.job + sum(value.data[0] for value in task.inputs)
+            facts = Facts(b"", MB, nodes=frozenset([node])) if large else None
+            self.tell(g.Made(task, (total, node), facts, node if large else None))
+
+    def save(self):
+        value, data = self.saves.pop(0)
+        self.tell(g.Saved(value, data, (data[0], "home") if data[1] in self.nodes else None))
+
+    def finish(self, node):
+        while self.ready or self.saves:
+            self.run(node) if self.ready else self.save()
+
+    def kill(self, node):
+        self.nodes.remove(node)
+        self.tell(g.NodeLost(node, True))
+
+    def read(self, task, node="home"):
+        self.finish(node)
+        found = self.published[task]
+        if not isinstance(found, Exception) and task.facts and found[1] not in self.nodes:
+            self.tell(g.Unreadable(task, found))
+            self.finish(node)
+            found = self.published[task]
+        return found if isinstance(found, Exception) else found[0]
+
+
+def given(size_bytes):
+    facts = Facts(b"", size_bytes)
+    return Value(state=State.DONE, data=(1, "home"), facts=facts, held=False, kept_bytes=size_bytes)
+
+
+def test_a_long_chain_is_made_again_from_its_start():
+    world = World("a")
+    last = world.submit(1)
+    for _ in range(2999):
+        world.finish("a")
+        before, last = last, world.submit(1, last)
+        world.release(before)
+    world.finish("a")
+    assert before.data is None
+    world.kill("a")
+    assert world.read(last) == 3000 and len(world.runs) == 6000
+
+
+def test_a_task_without_retries_never_runs_twice():
+    world = World("a")
+    once = world.submit(1, retries=0)
+    world.finish("a")
+    world.kill("a")
+    assert isinstance(world.read(world.submit(2, once)), TaskLostError) and world.runs == [1]
+
+
+def test_the_inputs_that_a_chain_has_consumed_are_let_go():
+    world, inputs = World("a"), weakref.WeakSet()
+    last = world.submit(0)
+    for _ in range(100):
+        inputs.add(extra := given(MB))
+        before, last = last, world.submit(0, last, extra)
+        world.finish("a")
+        world.release(before)
+    gc.collect()
+    assert len(inputs) <= 6
+    world.kill("a")
+    assert world.read(last) == 100 and len(world.runs) <= 107
+
+
+def test_a_draining_node_loses_nothing():
+    world = World("a")
+    early, late = world.submit(1, retries=0), world.submit(2, retries=0)
+    world.run("a")
+    world.tell(g.NodeDraining("a"))
+    world.run("a")
+    assert not world.graph.is_idle
+    world.finish("a")
+    world.kill("a")
+    assert (world.read(early), world.read(late), world.runs) == (1, 2, [1, 2])
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_generated_histories_give_the_serial_answers(seed):
+    draw, world, expected, doomed = random.Random(seed), World("a", "b", "c"), {}, set()
+    retries = draw.choice([0, 1, 99, 99])
+    for number in range(150):
+        action, node = draw.random(), draw.choice(world.nodes)
+        place = draw.randrange(len(world.ready)) if world.ready else None
+        if action < 0.3:
+            inputs = set(draw.sample(list(expected), min(len(expected), draw.randint(0, 3))))
+            extra = [given(8 * MB)] * (draw.random() < 0.2)
+            task = world.submit(number, *sorted(inputs, key=lambda v: v.name), *extra, retries=retries)
+            expected[task] = number + sum(expected[value] for value in inputs) + len(extra)
+            doomed |= {task} if doomed & inputs else set()
+        elif action < 0.7 and place is not None:
+            world.run(node, place, large=draw.random() < 0.8)
+        elif action < 0.74 and place is not None:
+            world.tell(g.Faulted(world.ready.pop(place), "of a test"))
+        elif action < 0.75 and place is not None and world.ready[place] not in world.published:
+            if world.ready[place] in expected:
+                world.tell(g.Failed(world.ready.pop(place), ValueError()))
+                doomed |= {task for task, found in world.published.items() if isinstance(found, ValueError)}
+        elif action < 0.85 and world.published:
+            world.release(
+                task := draw.choice([*(t for t in expected if t in world.published), None]) or Value()
+            )
+            expected.pop(task, None)
+        elif action < 0.92 and world.saves:
+            world.save()
+        elif action < 0.94:
+            world.tell(g.NodeLost(node, False) if node != "home" else g.NodeUp(node))
+            world.tell(g.NodeUp(node))
+        elif action < 0.96 and node != "home":
+            world.tell(g.NodeDraining(node))
+        elif action > 0.97 and node != "home":
+            world.kill(node)
+            world.nodes.append(f"n{number}")
+            world.tell(g.NodeUp(f"n{number}"))
+    world.finish("home")
+    for task, right in expected.items():
+        found = world.read(task)
+        excused = isinstance(found, ValueError) or (isinstance(found, TaskLostError) and retries < 99)
+        assert found == right or excused
+        assert isinstance(found, Exception) or task not in doomed
+    assert world.graph.is_idle and (retries or len(set(world.runs)) == len(world.runs))
