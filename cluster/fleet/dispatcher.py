@@ -88,6 +88,7 @@ class Dispatcher:
         """Stop once nothing is left to do."""
         self._closing = True
         if cancel:
+            self._plan()  # as in other executors, what a free lane could take at submission counts as begun
             self.parts.driver.cancel_pending()
 
     def abort(self, error: BaseException | None = None) -> None:

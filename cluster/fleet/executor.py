@@ -20,6 +20,7 @@ from passport.cluster.fleet.submission import Submission
 from passport.cluster.fleet.threads import log
 from passport.cluster.nodes.head import StorePath, start_head
 from passport.cluster.runtime.connect import connect, head_address
+from passport.cluster.runtime.ray_internals import before_shutdown
 from passport.cluster.runtime.remote import Remote, fetch
 from passport.cluster.runtime.runtime_env import Environment
 from passport.cluster.tasks.shapes import largest_array
@@ -204,7 +205,21 @@ def _finish() -> None:
         fleet.shutdown()
     for dispatcher, (head, stop) in list(_at_exit.items()):
         dispatcher.post(*((dispatcher.abort,) if failed or stop else (dispatcher.close, False)))
-        try:
-            closing.join(dispatcher, head)
-        except ClusterError as error:
-            log.error("%s", error)
+        _see_out(dispatcher, head)
+
+
+def _abort_all() -> None:
+    for dispatcher, (head, _) in list(_at_exit.items()):
+        dispatcher.post(dispatcher.abort, ClusterError("Ray was shut down under the Fleet"))
+        _see_out(dispatcher, head)
+
+
+def _see_out(dispatcher: Dispatcher, head: str | None) -> None:
+    _at_exit.pop(dispatcher, None)
+    try:
+        closing.join(dispatcher, head)
+    except ClusterError as error:
+        log.error("%s", error)
+
+
+before_shutdown(_abort_all)

@@ -35,6 +35,19 @@ def connection() -> object:
     return _worker().worker_id if ray.is_initialized() else None
 
 
+def before_shutdown(callback: Callable[[], None]) -> None:
+    """Have `ray.shutdown` call it first. A thread that is inside Ray meanwhile hangs, or ends the process."""
+    disconnect = ray._private.worker.disconnect
+
+    def call_first(*args: Any, **kwargs: Any) -> None:
+        try:
+            callback()
+        finally:
+            disconnect(*args, **kwargs)
+
+    ray._private.worker.disconnect = call_first
+
+
 def last_local_address() -> str | None:
     return services.find_bootstrap_address(None)
 

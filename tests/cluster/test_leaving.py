@@ -109,14 +109,13 @@ def test_an_interrupted_sweep_frees_its_cores(cluster):
 def test_no_thread_outlives_a_fleet_that_is_probing(cluster, worker, store):
     passport.sweep(TINY, nodes="head", store=store)
     script = f"""
-import passport, ray, threading, time
+import passport, ray, threading
 for closed in (True, False):
     fleet = passport.Fleet(address="{cluster.address}", store="{store.path}")
     assert "passport-probe" in [thread.name for thread in threading.enumerate()]
     if closed:
         fleet.shutdown()
     ray.shutdown()
-    time.sleep(0 if closed else 4)
     print([t.name for t in threading.enumerate() if t.name.startswith("passport")], ray.is_initialized())
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)

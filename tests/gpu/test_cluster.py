@@ -80,6 +80,54 @@ class TestLanes:
         np.testing.assert_equal(gpu, cpu)
         assert (type(gpu["sum"]), type(gpu["parts"][1][0])) == (type(cpu["sum"]), np.ndarray)
 
+    @pytest.mark.parametrize(
+        "body",
+        [
+            lambda x: x[np.argsort(x) + 1],
+            lambda x: np.linalg.solve(np.outer(x[:2], x[:2]), x[:2]),
+            lambda x: np.linalg.cholesky(-np.outer(x[:2], x[:2])),
+            lambda x: np.argmax(np.where(x == 3, np.nan, x)),
+            lambda x: np.negative(x, out=x),
+            lambda x: x[:1].reshape(()),
+            lambda x: x.sum(),
+            lambda x: x + np.zeros(len(x)) + np.arange(len(x)),
+            lambda x: np.asarray(x) * 2,
+        ],
+    )
+    def test_a_shared_body_does_as_on_a_cpu(self, fleet, body):
+        task, x = passport.task(devices=BOTH)(body), np.arange(1.0, 20_000)
+        cpu, gpu = (fleet.submit(task.options(device=device), x) for device in BOTH)
+        assert type(gpu.exception()) is type(cpu.exception())
+        if cpu.exception() is None:
+            assert type(gpu.result()) is type(cpu.result())
+            np.testing.assert_array_equal(gpu.result(), cpu.result())
+
+    def test_a_body_that_cupy_cannot_run_stays_on_cpus(self, fleet, caplog):
+        task = passport.task(devices=BOTH, device="gpu")(lambda x, fail: np.asarray(x)[0] if fail else x[99])
+        assert isinstance(fleet.submit(task, np.ones(4), False).exception(), IndexError)
+        fine = fleet.submit(task, np.ones(100), False)
+        assert (fine.result(), fine.placement.device_kind) == (1, "gpu")  # its own error did not ban it
+        futures = [fleet.submit(task, np.ones(4), True) for _ in range(30)]
+        assert {(future.result(), future.placement.device_kind) for future in futures} == {(1, "cpu")}
+        assert caplog.text.count("runs on CPUs from now on") == 1
+
+    def test_a_reused_buffer_and_a_long_task_among_tiny_ones(self, fleet):
+        def setup(device):
+            return np.empty(20_000), __import__("cupy").empty(20_000)
+
+        @passport.task(devices="gpu", setup=setup)
+        def fill(buffers, number):
+            time.sleep(number == 700)
+            buffers[number % 2][:] = number
+            return buffers[number % 2]
+
+        assert all((x == number).all() for number, x in enumerate(fleet.map(fill, range(1000))))
+
+    def test_a_timeout_on_a_gpu(self, fleet):
+        task = on_gpu(lambda x, seconds: time.sleep(seconds) or x.sum(), timeout=2)
+        assert isinstance(fleet.submit(task, np.ones(4), 60).exception(30), TimeoutError)
+        assert fleet.submit(task, np.ones(4), 0).result(60) == 4
+
     def test_writing_to_an_argument_does_not_reach_the_cache(self, fleet):
         @on_gpu
         def vandal(x, how):
