@@ -27,7 +27,9 @@ test-oldest: oldest
 		tests/unit/test_views.py tests/unit/test_transfer.py tests/unit/test_drift.py tests/unit/test_kernels.py \
 		tests/unit/test_durability.py::test_every_released_format_opens_whole \
 		tests/cluster/test_starting.py::test_a_fleet_with_no_passports_sweeps_first \
-		tests/two_nodes/test_executor.py tests/two_nodes/test_tasks.py
+		tests/cluster/test_starting.py::test_embedded_ray_keeps_to_loopback tests/cluster/test_unlike_gpus.py \
+		tests/two_nodes/test_control.py tests/two_nodes/test_executor.py tests/two_nodes/test_neighbours.py \
+		tests/two_nodes/test_tasks.py
 
 lint: dev
 	$(BIN)/ruff check .

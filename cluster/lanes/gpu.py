@@ -12,7 +12,6 @@ import ray
 from passport.cluster.lanes.cpu import CpuLane
 from passport.cluster.lanes.gpu_values import DEVICE, Cached, GpuValues
 from passport.cluster.lanes.inputs import Fetcher, Staged, opened
-from passport.cluster.lanes.numpy_rules import NumpyRules
 from passport.cluster.lanes.programs import Programs
 from passport.cluster.lanes.watchdog import Progress
 from passport.cluster.tasks import messages as wire
@@ -37,7 +36,10 @@ class GpuLane(CpuLane):
         self._outsider = None if share else gpus.outside_use(gpu_ids[self._token], excused)
         cupy = import_cupy() if not self._outsider and find_spec("cupy") else None
         self._values = GpuValues(cupy, copy_threads)
-        self._rules: Any = cupy and NumpyRules(cupy)
+        if cupy:
+            from passport.cluster.lanes.numpy_rules import NumpyRules  # like CuPy, it needs NumPy 2
+
+            self._rules = NumpyRules(cupy)
         self._programs = Programs(DEVICE, self._values.used_bytes)
         self._arguments: list[Any] = []  # the present call's arrays on the GPU
         self._copying = threading.Lock()

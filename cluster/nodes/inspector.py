@@ -10,6 +10,7 @@ import psutil
 import ray
 
 from passport.cluster.nodes.describe import describe
+from passport.cluster.runtime.ray_internals import reveal_gpus
 from passport.cluster.runtime.remote import Remote, fetch_all
 from passport.cluster.tasks.outlines import likeness
 from passport.cluster.tasks.values import Packed
@@ -25,6 +26,7 @@ class Pulse(NamedTuple):
 
 class Inspector:
     def __init__(self) -> None:
+        reveal_gpus()
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def relay(self, message: Any) -> None:

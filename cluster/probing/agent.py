@@ -10,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 
 from passport.cluster.nodes.describe import describe
 from passport.cluster.probing.prober import DeviceProber
+from passport.cluster.runtime.ray_internals import reveal_gpus
 from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote
 from passport.cluster.runtime.reservations import release, reserved
 from passport.kernels import catalogue
@@ -51,6 +52,7 @@ class _Held:
 
 class Agent:
     def __init__(self) -> None:
+        reveal_gpus()
         self._progress: Progress = (0, "reserving devices")
 
     def describe(self, ray_node: dict[str, Any]) -> Node:

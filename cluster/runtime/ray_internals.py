@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,9 +69,12 @@ def resource_state() -> Any:
     return get_cluster_resource_state(internal_kv_get_gcs_client())
 
 
-def node_gpu_list() -> list[str] | None:
-    """CUDA_VISIBLE_DEVICES as this worker's node was started with it."""
-    return _worker().original_visible_accelerator_ids.get("GPU")
+def reveal_gpus() -> None:
+    """Show this actor its node's GPUs. Before version 2.56, Ray hides them from one that holds none."""
+    if (ids := _worker().original_visible_accelerator_ids.get("GPU")) is None:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    elif not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
 
 
 def on_completed(ref: Any, callback: Callable[[Any], None]) -> None:

@@ -28,7 +28,8 @@ def test_embedded_ray_keeps_to_loopback(store, tmp_path):
         try:
             family.update(process.children(recursive=True))
             for member in (process, *process.children(recursive=True)):
-                addresses |= {end.ip for c in member.net_connections() for end in (c.laddr, c.raddr) if end}
+                sockets = getattr(member, "net_connections", None) or member.connections  # psutil 5
+                addresses |= {end.ip for c in sockets() for end in (c.laddr, c.raddr) if end}
         except psutil.Error:
             pass
         time.sleep(0.2)
