@@ -1,5 +1,6 @@
 """The future of a submitted task."""
 
+import _thread
 import threading
 import time
 from collections.abc import Callable
@@ -53,6 +54,20 @@ class Owner(Protocol):
     def call_back(self, function: Callable[[Any], object], future: Any) -> None: ...
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """A `threading.Condition` in two objects, not ten: the garbage collector is much of a tiny task's cost."""
+
+    __slots__ = ("_waiters",)
+    wait, notify = threading.Condition.wait, threading.Condition.notify
+
+    def __init__(self) -> None:
+        self._waiters: list[Any] = []
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            self.notify(len(self._waiters))  # type: ignore[misc]
+
+
 class TaskFuture(Future[Any]):
     """A large result stays on its node until `result` asks for it."""
 
@@ -65,7 +80,11 @@ class TaskFuture(Future[Any]):
     _own_ref: Any = None
 
     def __init__(self, owner: Owner, value: Value) -> None:
-        super().__init__()
+        # As `Future.__init__`, but for the condition.
+        self._condition: Any = _Condition()
+        self._state, self._result, self._exception = _base.PENDING, None, None
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
         self.owner, self.value = owner, value
 
     def __reduce__(self) -> Any:
@@ -88,6 +107,8 @@ class TaskFuture(Future[Any]):
         super().add_done_callback(lambda future: self.owner.call_back(fn, future))
 
     def result(self, timeout: float | None = None) -> Any:
+        if self._copy is not NOTHING:
+            return self._copy
         give_up = None if timeout is None else time.monotonic() + timeout
         try:
             if super().exception(timeout) is None:
@@ -119,6 +140,16 @@ class TaskFuture(Future[Any]):
         if self._own_ref is None:
             self._own_ref = ray.put(data.open() if type(data) is Packed else data)
         return self._own_ref
+
+    def settle(self, data: Any) -> None:
+        """For the dispatcher."""
+        self.data = data
+        if type(data) in (Packed, InStore):
+            self.set_result(None)
+        else:
+            with self._condition:  # so that whoever sees the copy also sees it done
+                self.set_result(data)
+                self._copy = data
 
     def publish(self, data: Any) -> None:
         """For the dispatcher: where a result is now, after it was moved or made again."""

@@ -114,17 +114,16 @@ class GraphDriver:
         if future is None:
             if future := self._settled.get(value):
                 future.publish(data if value.error is None else Lost(value.error))
-        elif self._claim(future):
+        elif future.started or self._claim(future):
             del self._unsettled[value]
             if value.state is FAILED:
                 future.set_exception(value.error)
                 return
-            future.data = data
             if value.facts:
                 self._settled[value] = future
                 if value.host:
                     weakref.finalize(future, self._post, self.report, g.Released(value)).atexit = False
-            future.set_result(None)
+            future.settle(data)
 
     # Queueing
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from operator import length_hint
 from typing import Any
 
 from passport.cluster.fleet.arguments import Arguments
@@ -70,7 +71,7 @@ class Submission:
         self.require_open()
         task = self._placeable(task)
         settings, programs = task.settings(), self.programs(task) if programs is None else programs
-        value = Value(name=settings.sizing.blank.function, retries=settings.retries, job_bytes=_JOB_BYTES)
+        value = Value(None, (), settings.sizing.blank.function, settings.retries, _JOB_BYTES)
         future = TaskFuture(self._dispatcher, value)
         try:
             if isinstance(programs, Exception):
@@ -94,7 +95,7 @@ class Submission:
         for program in programs.values():
             value.job_bytes += 0 if program.reusable else program.size_bytes
         if all(map(is_scalar, given)):
-            value.job_bytes += sum(len(each) for each in given if type(each) in (str, bytes))
+            value.job_bytes += sum(map(length_hint, given))
             work = (
                 sizing.blank
                 if sizing.size is None

@@ -11,13 +11,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
 from passport.cluster.tasks.messages import Parcel, Program, Shipment
-from passport.cluster.tasks.values import INLINE_BYTES, Packed, Packer
+from passport.cluster.tasks.values import INLINE_BYTES, Packed, Packer, pack
 from passport.cluster.tasks.watching import Watches, is_constant, is_unchanged, watch
 from passport.model.lru import ByteLru
 
@@ -82,12 +82,24 @@ def _is_reusable(function: Any) -> bool:
     )
 
 
+class _Known(NamedTuple):
+    function: Any  # held, so that its id is not reused
+    watches: Watches
+    mutables: list[Any]
+    digest: bytes  # of those
+    program: Program
+
+
+def _digest_of_all(mutables: list[Any]) -> bytes:
+    return digest_of(pack(mutables, own=True)) if mutables else b""
+
+
 class Shipper:
     """One for each Fleet, as what it stores belongs to one connection. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._unchanging: ByteLru[tuple[Any, Watches, Program]] = ByteLru(_REMEMBERED_BYTES)
+        self._known: ByteLru[_Known] = ByteLru(_REMEMBERED_BYTES)
         self._editions: ByteLru[tuple[bytes, bytes]] = ByteLru(_REMEMBERED_BYTES)
         self._in_use: weakref.WeakValueDictionary[bytes, Parcel] = weakref.WeakValueDictionary()
         self._recent: ByteLru[Parcel] = ByteLru(_STORED_BYTES)
@@ -95,10 +107,10 @@ class Shipper:
     def ship(self, function: Callable[..., Any]) -> Program:
         with self._lock:
             # By identity: a callable need not be hashable, and equal ones need not do the same.
-            known = self._unchanging.get(id(function))
-        if known and is_unchanged(known[1]):
-            return known[2]
-        watches, packer = watch(function), _BodyPacker()
+            known = self._known.get(id(function))
+        if known and is_unchanged(known.watches) and _digest_of_all(known.mutables) == known.digest:
+            return known.program
+        (watches, mutables), packer = watch(function), _BodyPacker()
         body, module_globals = packer.pack(function), packer.pack_globals()
         (digest, held), size_bytes = (
             self.shipment(module_globals),
@@ -106,14 +118,17 @@ class Shipper:
         )
         edition = self._edition(tuple(packer.codes), digest)
         program = Program(self.shipment(body), (edition, held), _is_reusable(function), size_bytes)
-        if watches is not None and size_bytes < INLINE_BYTES:
+        # Nothing is kept alive but small globals, which the caller's module holds anyway.
+        keeps_objects = (mutables and not program.reusable) or body.refs or module_globals.refs
+        if size_bytes < INLINE_BYTES and not keeps_objects:
+            known = _Known(function, watches, mutables, _digest_of_all(mutables), program)
             with self._lock:
-                self._unchanging.put(id(function), (function, watches, program), size_bytes + _ENTRY_BYTES)
+                self._known.put(id(function), known, size_bytes + _ENTRY_BYTES)
         return program
 
     def remembers(self, function: Callable[..., Any]) -> bool:
         """Only small ones are remembered."""
-        return id(function) in self._unchanging
+        return id(function) in self._known
 
     def shipment(self, packed: Packed, digest: bytes | None = None) -> Shipment:
         digest = digest or digest_of(packed)
@@ -134,5 +149,5 @@ class Shipper:
 
     def clear(self) -> None:
         with self._lock:
-            self._unchanging.clear()
+            self._known.clear()
             self._recent.clear()

@@ -17,10 +17,12 @@ _CONSTANT = (ModuleType, CodeType, np.ufunc, np.dtype, np.number, range)
 _ABSENT = object()
 
 
-def watch(function: Any) -> Watches | None:
-    """None if it holds something that can change in place."""
+def watch(function: Any) -> tuple[Watches, list[Any]]:
+    """What can be rebound, and the objects that can change in place."""
     watches: Watches = []
-    return watches if _watch(function, watches, {}) else None
+    mutables: list[Any] = []
+    _watch(function, watches, mutables, {})
+    return watches, mutables
 
 
 def is_unchanged(watches: Watches) -> bool:
@@ -39,12 +41,14 @@ def is_constant(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, _CONSTANT) or value is _ABSENT or _is_importable(value)
 
 
-def _watch(value: Any, watches: Watches, seen: dict[int, Any]) -> bool:
+def _watch(value: Any, watches: Watches, mutables: list[Any], seen: dict[int, Any]) -> None:
     if is_constant(value) or id(value) in seen:
-        return True
+        return
     seen[id(value)] = value
     if type(value) in (tuple, frozenset):
-        return all(_watch(item, watches, seen) for item in value)
+        for item in value:
+            _watch(item, watches, mutables, seen)
+        return
     bind, readers = functools.partial, list[Callable[[], Any]]()
     if type(value) is functools.partial:
         tables = [value.keywords, vars(value)]
@@ -56,12 +60,14 @@ def _watch(value: Any, watches: Watches, seen: dict[int, Any]) -> bool:
         readers += [bind(value.__globals__.get, name, _ABSENT) for name in _globals(value.__code__)]
         readers += [bind(_contents, cell) for cell in value.__closure__ or ()]
     else:
-        return False
+        mutables.append(value)
+        return
     for table in tables:
         readers += [table.__len__, *(bind(table.get, name, _ABSENT) for name in table)]
     captured = [(read, read()) for read in readers]
     watches += captured
-    return all(_watch(item, watches, seen) for _, item in captured)
+    for _, item in captured:
+        _watch(item, watches, mutables, seen)
 
 
 def _contents(cell: Any) -> Any:

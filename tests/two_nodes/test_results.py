@@ -119,19 +119,22 @@ def keyword(value=0, *, named=0): return value + named
 def by_class(): return Rate.value
 def by_instance(rate): return rate.value
 def by_global(): return helper()
-def helper(): return VALUE
+def helper(): return VALUE * TABLE["one"]
+TABLE = {"one": 1}
+def by_item(): return TABLE["item"]
 def reloaded(): return 0
 """)
         bound, futures = partial(names["keyword"], named=0), []
         for value in (1, 2, 1, 3, 2):
             names["attribute"].value = bound.keywords["named"] = names["Rate"].value = names["VALUE"] = value
+            names["TABLE"]["item"] = value
             names["keyword"].__defaults__ = (value,)
             names["reloaded"].__code__ = script(f"def reloaded(): return {value}")["reloaded"].__code__
             calls = [names[name] for name in ("attribute", "keyword", "by_class", "by_global", "reloaded")]
-            group = [*map(fleet.submit, calls), fleet.submit(bound, 0)]
+            group = [*map(fleet.submit, calls), fleet.submit(bound, 0), fleet.submit(names["by_item"])]
             futures.append((value, [*group, fleet.submit(names["by_instance"], names["Rate"]())]))
         for value, group in futures:
-            assert [future.result() for future in group] == [value] * 7
+            assert [future.result() for future in group] == [value] * 8
 
     def test_globals_last_in_a_lane_until_the_caller_changes_them(self, fleet):
         names = script("CALLS = 0\ndef count(seen):\n global CALLS; CALLS += 1; return CALLS, grow(seen)")
