@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
+from ray.exceptions import NodeDiedError, ObjectLostError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from passport.cluster.fleet.threads import Post, when_ready
@@ -31,11 +32,12 @@ class Copies:
         values_module = Packed.__module__
 
         # Local functions are pickled whole, so the node need not have this package.
-        def copy_all(refs: list[Any], timeouts_s: list[float]) -> tuple[Any, ...]:
+        def copy_all(refs: list[Any], timeout_s: float) -> tuple[Any, ...]:
             found = {}
-            for index, (ref, timeout_s) in enumerate(zip(refs, timeouts_s, strict=True)):
+            ray.wait(list(set(refs)), num_returns=len(set(refs)), timeout=timeout_s)
+            for index, ref in enumerate(refs):
                 try:
-                    found[index] = ray.get(ref, timeout=timeout_s)
+                    found[index] = ray.get(ref, timeout=0)
                 except Exception:
                     continue
             if values := sys.modules.get(values_module):  # loaded if one of them was sealed
@@ -77,9 +79,10 @@ class Copies:
             "num_returns": 1 + len(requests),
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
         }
-        timeouts_s = [_PATIENCE_S + request.size_bytes / _SLOWEST_BYTES_PER_S for request in requests]
         task: Any = self._copy_all.options(**self._options, **options)
-        found, *copies = task.remote([request.ref for request in requests], timeouts_s)
+        found, *copies = task.remote(
+            [request.ref for request in requests], _PATIENCE_S + size_bytes / _SLOWEST_BYTES_PER_S
+        )
         when_ready(found, self._post, self._copied, node_id, queue, copies)
 
     def _copied(self, node_id: str, queue: deque[_Request], copies: list[Any], found: Any) -> None:
@@ -91,17 +94,24 @@ class Copies:
     def foreign_refs(self, packed: Packed) -> list[Any]:
         return [ref for ref in packed.refs if self._self is None or owner_of(ref) != self._self]
 
-    def adopt_refs(self, packed: Packed, then: Callable[[Packed], None]) -> None:
-        """Replace the refs in a result that others own. A copy of a failed task's ref has its error."""
+    def adopt_refs(self, packed: Packed, then: Callable[[Packed | None], None]) -> None:
+        """Replace the refs in a result that others own. `then` gets None if one was lost first.
+
+        The copy of a failed task's ref has that task's error.
+        """
         task: Any = self._copy_one.options(**self._options, num_returns=2)
         copies = {ref: task.remote(ref) for ref in self.foreign_refs(packed)}
         parts = [copies[p][1] if isinstance(p, ray.ObjectRef) and p in copies else p for p in packed.parts]
-        pending = set(copies)
+        pending, lost = set(copies), []
 
         def arrived(ref: Any, answer: Any) -> None:
             pending.remove(ref)
+            if isinstance(
+                getattr(answer, "cause", answer), ObjectLostError | WorkerCrashedError | NodeDiedError
+            ):
+                lost.append(ref)
             if not pending:
-                then(packed._replace(parts=tuple(parts)))
+                then(None if lost else packed._replace(parts=tuple(parts)))
 
         for ref, (done, _) in copies.items():
             when_ready(done, self._post, arrived, ref)

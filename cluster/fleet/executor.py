@@ -125,6 +125,7 @@ class Fleet(Executor):
         return Results(feed, give_up)
 
     def _forget(self, feed: Feed) -> None:
+        feed.on_exhausted = None
         self._feeds.pop(feed, None)
         if not self._feeds:
             _unfinished_maps.discard(self)

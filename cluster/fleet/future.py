@@ -55,7 +55,7 @@ class Owner(Protocol):
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
-    """A `threading.Condition` in two objects, not ten: the garbage collector is much of a tiny task's cost."""
+    """A `threading.Condition` in two objects, not ten: collecting garbage is much of a tiny task's cost."""
 
     __slots__ = ("_waiters",)
     wait, notify = threading.Condition.wait, threading.Condition.notify

@@ -51,7 +51,7 @@ class Feed:
         self._error: Exception | None = None  # from the source, for the reader once it gets that far
         self._thread = threading.current_thread()
         self.begun = self.dropped = False
-        self.on_exhausted: Callable[[Feed], None] | None = None
+        self.on_exhausted: Callable[[Feed], None] | None = None  # set while its Fleet means to finish it
         while (len(self._window) < self._least or (self._is_finite and not buffersize)) and self._extend():
             pass
         if self._error is not None:
@@ -114,7 +114,7 @@ class Feed:
     def drop(self) -> None:
         """Nobody will read it, so no reader will make it go on. This never waits for a task."""
         self.dropped = True
-        if threading.current_thread() is self._thread and not self._buffersize:
+        if self.on_exhausted and threading.current_thread() is self._thread and not self._buffersize:
             size_bytes = 0
             while len(self._window) < _WINDOW and size_bytes < _WINDOW_BYTES and self._extend():
                 size_bytes += self._window[-1].input_bytes

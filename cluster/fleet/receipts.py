@@ -20,6 +20,7 @@ from passport.placement import messages as m
 from passport.placement.values import Facts, State, Value
 
 _MOST_SORTS = 10_000
+_LOST = "its result was lost with its lane"
 Slot = tuple[bytes, Any] | None  # a large result's key and ref
 
 
@@ -108,14 +109,15 @@ class Receipts:
             made = g.Made(task, None, Facts(new_key(), size_bytes, payload[0], nodes), place.ray_node_id)
             self._copies.copy(payload[1], size_bytes, place.ray_node_id, partial(self._copied, made, process))
 
-    def _adopted(self, task: Value, process: Process, packed: Packed) -> None:
+    def _adopted(self, task: Value, process: Process, packed: Packed | None) -> None:
         process.handovers -= 1
-        self._report(g.Made(task, packed, None, None, packed.size_bytes))
+        self._report(
+            g.Made(task, packed, None, None, packed.size_bytes) if packed else g.Faulted(task, _LOST)
+        )
 
     def _copied(self, made: g.Made, process: Process, copy: Any) -> None:
         process.handovers -= 1
-        lost = g.Faulted(made.value, "its result was lost with its lane")
-        self._report(lost if copy is None else made._replace(data=copy))
+        self._report(g.Faulted(made.value, _LOST) if copy is None else made._replace(data=copy))
 
     def _mishap(self, task: Value, outcome: int, payload: Any, place: Profile) -> None:
         if outcome == wire.INPUT_MISSING:
