@@ -19,7 +19,8 @@ def join(dispatcher: Dispatcher, head: str | None) -> None:
         tidy_by = time.monotonic() + _TIDYING_S
         for thread in (dispatcher.parts.janitor.thread, dispatcher.parts.helper.thread):
             _join(thread, dispatcher, head, tidy_by)
-        _join(dispatcher.callbacks.thread, dispatcher, None, None)
+        for worker in dispatcher.callbacks:
+            _join(worker.thread, dispatcher, None, None)
     except KeyboardInterrupt:
         dispatcher.post(dispatcher.abort)
         dispatcher.stopped.wait(5)

@@ -1,5 +1,6 @@
 """Copying objects so that the caller owns them, and they outlive the process or node that made them."""
 
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -26,12 +27,21 @@ class _Request(NamedTuple):
 class Copies:
     """By plain Ray tasks, which need no actor on the node."""
 
-    def __init__(self, post: Post, options: dict[str, Any]) -> None:
-        """`options` give the runtime environment, since the objects must be unpickled."""
+    def __init__(self, post: Post, home: str, options: dict[str, Any]) -> None:
+        """`home` is the caller's node. `options` give the runtime environment, for unpickling."""
 
         values_module = Packed.__module__
 
-        # Local functions are pickled whole, so the node need not have this package.
+        # What is local is pickled whole, so the node need not have this package.
+        class Whole:
+            """See `values.whole`."""
+
+            def __init__(self, value: Any) -> None:
+                self.value = value
+
+            def __reduce__(self) -> tuple[Any, ...]:
+                return operator.getitem, ((self.value,), 0)
+
         def copy_all(refs: list[Any], timeout_s: float) -> tuple[Any, ...]:
             found = {}
             ray.wait(list(set(refs)), num_returns=len(set(refs)), timeout=timeout_s)
@@ -42,12 +52,16 @@ class Copies:
                     continue
             if values := sys.modules.get(values_module):  # loaded if one of them was sealed
                 found = {index: values.pack(value).storable(value) for index, value in found.items()}
+            found = {
+                index: Whole(v) if type(v) in (list, dict, bytearray) else v for index, v in found.items()
+            }
             return set(found), *map(found.get, range(len(refs)))
 
         def copy_one(value: Any) -> tuple[bool, Any]:
             return True, value
 
         self._post = post
+        self._at_home = NodeAffinitySchedulingStrategy(home, soft=True)
         self._options = {"num_cpus": 0, "max_retries": 0, **options}
         self._copy_all, self._copy_one = ray.remote(copy_all), ray.remote(copy_one)
         self._queues: dict[str, deque[_Request]] = {}  # by node, while a task runs there
@@ -99,7 +113,7 @@ class Copies:
 
         The copy of a failed task's ref has that task's error.
         """
-        task: Any = self._copy_one.options(**self._options, num_returns=2)
+        task: Any = self._copy_one.options(**self._options, num_returns=2, scheduling_strategy=self._at_home)
         copies = {ref: task.remote(ref) for ref in self.foreign_refs(packed)}
         parts = [copies[p][1] if isinstance(p, ray.ObjectRef) and p in copies else p for p in packed.parts]
         pending, lost = set(copies), []

@@ -28,7 +28,7 @@ class Dispatcher:
         self._events: list[m.Event] = []
         self.stopped = threading.Event()
         self.parts = Parts(registry, options, self.post, self._events.append, self.abort)
-        self.callbacks = Worker("callbacks")
+        self.callbacks = Worker("callbacks"), Worker("asyncio")  # a user's may block
         self._closing = self._aborted = False
         self._tick_at = self._progress_at = self._saved_at = time.monotonic()
         self.thread = threading.Thread(target=self._run, name="passport-dispatcher", daemon=True)
@@ -76,9 +76,9 @@ class Dispatcher:
     def unreadable(self, value: Value, ref: Any) -> None:
         self.post(self.parts.driver.report, g.Unreadable(value, ref))
 
-    def call_back(self, function: Callable[[Any], object], future: Any) -> None:
+    def call_back(self, function: Callable[[Any], object], future: Any, for_asyncio: bool) -> None:
         if threading.current_thread() is self.thread:
-            self.callbacks.add(function, future)
+            self.callbacks[for_asyncio].add(function, future)
         else:
             function(future)
 
@@ -118,7 +118,8 @@ class Dispatcher:
             self.stopped.set()
             self._refuse_the_rest()
             self._events.clear()
-            self.callbacks.finish()
+            for worker in self.callbacks:
+                worker.finish()
             self.parts.close()
 
     def _refuse_the_rest(self) -> None:

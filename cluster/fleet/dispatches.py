@@ -27,6 +27,7 @@ from passport.placement.view import PlannerView
 
 _SHORT_S = 0.2  # nothing is queued behind a longer task
 _GRACE_S = 0.05  # for a call and its answer to travel
+_SILENT_S = 2.5, 15  # a timeout is not the task's fault while its node has been silent for between these
 _SPARING_S = 1.0  # how long a forced cancel waits to hear which task of a batch is the running one
 
 
@@ -68,6 +69,7 @@ class Dispatches:
         self._numbers = itertools.count()
         self._open: dict[int, Dispatch] = {}
         self._stop_at: dict[Dispatch, float] = {}
+        self._heard_at: dict[str, float] = {}  # by node
         self._stranded: dict[str, list[tuple[Value, str]]] = {}  # by node: tasks whose lane died, and why
 
     @property
@@ -212,7 +214,8 @@ class Dispatches:
 
     def expire(self, now: float) -> None:
         for dispatch in [dispatch for dispatch, at in self._stop_at.items() if at <= now]:
-            if dispatch.number not in self._open:
+            silent_s = now - self._heard_at.get(dispatch.lane.node.ray_node_id, now)
+            if dispatch.number not in self._open or _SILENT_S[0] < silent_s < _SILENT_S[1]:
                 continue
             for task in dispatch.tasks.values():
                 if task.state is State.ACTIVE and task.job.settings.timeout_s is not None:
@@ -237,7 +240,11 @@ class Dispatches:
         if tasks := self._discard(lane):
             self._stranded.setdefault(lane.node.ray_node_id, []).extend((task, cause) for task in tasks)
 
-    def retry_stranded(self, node_id: str) -> None:
+    def hear_of(self, node_id: str, alive: bool) -> None:
+        """Either news settles what became of its stranded tasks."""
+        self._heard_at[node_id] = time.monotonic()
+        if not alive:
+            del self._heard_at[node_id]
         for task, cause in self._stranded.pop(node_id, ()):
             self._driver.report(g.Faulted(task, cause))
 

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayActorError
 
 from passport.cluster.runtime.connect import require_connection
-from passport.cluster.tasks.values import Packed, repack, writable
+from passport.cluster.tasks.values import Packed, repack, whole, writable
 from passport.model.errors import TaskLostError
 from passport.placement.graph import Graph
 from passport.placement.values import Value
@@ -51,7 +51,7 @@ class Owner(Protocol):
     def force_cancel(self, task: Value) -> None: ...
     def fetched(self, value: Value) -> None: ...
     def unreadable(self, value: Value, ref: Any) -> None: ...
-    def call_back(self, function: Callable[[Any], object], future: Any) -> None: ...
+    def call_back(self, function: Callable[[Any], object], future: Any, for_asyncio: bool) -> None: ...
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
@@ -101,10 +101,10 @@ class TaskFuture(Future[Any]):
         return self.cancelled()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        """It runs in a thread for callbacks, so it may block, submit, or wait for another future."""
-        if getattr(fn, "__module__", None) == "asyncio.futures":
-            fn = _after_loading(fn)
-        super().add_done_callback(lambda future: self.owner.call_back(fn, future))
+        """Callbacks take turns in a thread of their own, so one may submit, or wait for another future."""
+        for_asyncio = getattr(fn, "__module__", None) == "asyncio.futures"
+        callback = _after_loading(fn) if for_asyncio else fn
+        super().add_done_callback(lambda future: self.owner.call_back(callback, future, for_asyncio))
 
     def result(self, timeout: float | None = None) -> Any:
         if self._copy is not NOTHING:
@@ -138,7 +138,7 @@ class TaskFuture(Future[Any]):
         if type(data) is InStore:
             return data.ref
         if self._own_ref is None:
-            self._own_ref = ray.put(data.open() if type(data) is Packed else data)
+            self._own_ref = ray.put(whole(data.open()) if type(data) is Packed else data)
         return self._own_ref
 
     def settle(self, data: Any) -> None:
@@ -199,7 +199,7 @@ class TaskFuture(Future[Any]):
                 data = self._remade(data, give_up)
             else:
                 self.owner.fetched(self.value)
-                if type(value) is np.ndarray:
+                if type(value) is np.ndarray and not value.dtype.hasobject:
                     return writable(value)
                 return packed.open() if (packed := repack(value)) else value
         if type(data) is Lost:

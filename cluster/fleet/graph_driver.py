@@ -9,6 +9,7 @@ from passport.cluster.fleet.future import InStore, Lost, Placement, TaskFuture
 from passport.cluster.fleet.job import Job
 from passport.cluster.fleet.threads import Post, Worker, log
 from passport.cluster.tasks.shapes import largest_of
+from passport.cluster.tasks.sizing import is_size
 from passport.cluster.tasks.values import INLINE_BYTES, Packed
 from passport.cost import Work
 from passport.placement import graph_messages as g
@@ -182,6 +183,7 @@ def _work_of(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work | 
             size = sizing.declared(tuple(map(opened, args)), {k: opened(v) for k, v in kwargs.items()}, False)
         except BaseException:  # a value that the caller cannot open is still fine for a lane
             size = None
+        size = size if is_size(size) else None  # a stand-in holds zeros
     try:
         return sizing.work(
             size, largest_of(v.largest for v in (*args, *kwargs.values()) if type(v) is Packed)

@@ -1,5 +1,6 @@
 """`Fleet.map`: results in order, with a bounded number of tasks and bytes under way."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -13,17 +14,19 @@ from passport.cluster.fleet.future import InStore, TaskFuture
 from passport.cluster.fleet.threads import log
 from passport.model.errors import UsageError
 
-_WHOLE = 100_000  # a lazy collection, such as a range, is submitted at once up to this length
+# Lengths of a lazy collection, such as a range: submitted at once, and treated as endless.
+_WHOLE, _ENDLESS = 100_000, 10_000_000
 _WINDOW, _WINDOW_BYTES = 2048, 2**30
 
 
-def _is_submitted_whole(items: Iterable[Any]) -> bool:
+def _lazy_length(items: Iterable[Any]) -> float:
+    """0 for a collection that is in memory already."""
     if isinstance(items, list | tuple | set | frozenset | dict | deque | np.ndarray):
-        return True
+        return 0
     try:
-        return isinstance(items, Sized) and len(items) <= _WHOLE
+        return len(items) if isinstance(items, Sized) else math.inf
     except (OverflowError, TypeError):
-        return False
+        return math.inf
 
 
 class Feed:
@@ -42,7 +45,8 @@ class Feed:
             raise UsageError(f"buffersize must be at least 1, not {buffersize}")
         self._submit: Any = submit  # None once there is no more to submit
         self._calls = zip(*iterables, strict=False)
-        self._is_finite = any(map(_is_submitted_whole, iterables))
+        length = min(map(_lazy_length, iterables), default=0)
+        self._is_finite = length <= _ENDLESS
         self._buffersize = buffersize
         self._least = min(2 * lanes + 2, buffersize or _WINDOW)
         self._most = buffersize or self._least  # until a first result tells how large they are
@@ -52,7 +56,7 @@ class Feed:
         self._thread = threading.current_thread()
         self.begun = self.dropped = False
         self.on_exhausted: Callable[[Feed], None] | None = None  # set while its Fleet means to finish it
-        while (len(self._window) < self._least or (self._is_finite and not buffersize)) and self._extend():
+        while (len(self._window) < self._least or (length <= _WHOLE and not buffersize)) and self._extend():
             pass
         if self._error is not None:
             raise self._error

@@ -68,10 +68,10 @@ class NodeNews:
             self.lanes.remove(node_id)
         self._usage.pop(node_id, None)
         self.copies.give_up(node_id)
-        self.dispatches.retry_stranded(node_id)
+        self.dispatches.hear_of(node_id, alive=False)
 
     def pulse(self, node_id: str, pulse: Pulse) -> None:
-        self.dispatches.retry_stranded(node_id)
+        self.dispatches.hear_of(node_id, alive=True)
         now, before, usage = time.monotonic(), self._usage.pop(node_id, {}), {}
         for lane in self.lanes.on_node(node_id):
             if not (lane.process and lane.process.dispatches and lane.process.pid in pulse.cpu_s):

@@ -64,7 +64,7 @@ class Parts:
         self._head = head_node()["NodeID"]
         self.home = own_node() or self._head
         actor_options = options.environment.options
-        self._copies = Copies(post, actor_options)
+        self._copies = Copies(post, self.home, actor_options)
         # Calls that may block go to the janitor, and those that run users' code to the helper.
         self.janitor, self.helper = Worker("janitor"), Worker("helper")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import ObjectLostError, RayTaskError
 
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver
@@ -18,6 +18,7 @@ from passport.cluster.tasks.values import Packed
 from passport.model.errors import TaskLostError, one_line
 from passport.model.nodes import Node
 from passport.placement import graph_messages as g
+from passport.placement.graph import Graph
 from passport.placement.values import Facts, State, Value
 
 
@@ -89,7 +90,11 @@ class RayRuns:
 
     def _finished(self, task: Value, value: Any, answer: Any) -> None:
         self._running.pop(task, None)
-        if isinstance(answer, RayTaskError):
+        if isinstance(getattr(answer, "cause", answer), ObjectLostError) and not all(
+            map(Graph.is_readable, task.inputs)
+        ):
+            self._driver.report(g.Returned(task))
+        elif isinstance(answer, RayTaskError):
             self._driver.report(g.Failed(task, with_trace(answer.cause, answer.traceback_str)))
         elif isinstance(answer, BaseException):
             self._driver.report(g.Failed(task, TaskLostError(one_line(answer))))

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from passport.cluster.lanes.inputs import Fetcher, InputMissingError, each_once, opened, to_torch
+from passport.cluster.lanes.inputs import Fetcher, InputMissingError, each_once, opened, patience_s, to_torch
 from passport.cluster.lanes.programs import Programs, module_advice
 from passport.cluster.lanes.threads import ThreadLimit
 from passport.cluster.lanes.watchdog import Progress, Watchdog
@@ -43,9 +43,11 @@ class CpuLane:
             self._load(program, batch)
         except BaseException as error:
             return self._failed(error, 0.0, None)
-        refs = list({value.ref for value in (*args, *kwargs.values()) if type(value) is Stored})
+        inputs = {value.ref: value for value in (*args, *kwargs.values()) if type(value) is Stored}
+        limit_s = patience_s(sum(stored.size_bytes for stored in inputs.values()))
         with contextlib.suppress(Exception):  # the call will meet the same error
-            ray.wait(refs, num_returns=len(refs), timeout=60)
+            for ref in ray.wait(list(inputs), num_returns=len(inputs), timeout=limit_s)[1]:
+                return wire.INPUT_MISSING, (inputs[ref].key, False), 0.0, 0.0, 0
         return None
 
     def run(self, batch: Batch) -> Any:
@@ -151,7 +153,7 @@ class CpuLane:
         if has_slot:
             progress.slots[index] = packed.storable(value)
             return wire.IN_SLOT, outline(value), packed.size_bytes
-        return wire.PARKED, (outline(value), ray.put(value)), packed.size_bytes
+        return wire.PARKED, (outline(value), ray.put(packed.storable(value))), packed.size_bytes
 
     def _failed(self, error: BaseException, seconds: float, call: Call | None) -> Receipt:
         if isinstance(error, ModuleNotFoundError) and "runtime_env" not in str(error):

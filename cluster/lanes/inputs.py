@@ -60,18 +60,22 @@ class Fetcher:
         """`convert` is for arrays, bare or in tuples, lists and dicts. Other objects get copies of theirs."""
         if type(argument) is Stored:
             value = self.fetch(argument)
-            if type(value) is np.ndarray:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
                 return convert(value)
             if (argument := repack(value)) is None:
-                return value
+                return read_only(value) if type(value) is np.ndarray else value
         if type(argument) is Packed:
             return Staged(argument, argument.converted(convert, writable))
         return argument
 
 
+def patience_s(size_bytes: int) -> float:
+    return _PATIENCE_S + size_bytes / _SLOWEST_BYTES_PER_S
+
+
 def _get(stored: Stored) -> Any:
     try:
-        return ray.get(stored.ref, timeout=_PATIENCE_S + stored.size_bytes / _SLOWEST_BYTES_PER_S)
+        return ray.get(stored.ref, timeout=patience_s(stored.size_bytes))
     except RayTaskError as error:
         raise error.cause from None
     except (GetTimeoutError, ObjectLostError) as error:

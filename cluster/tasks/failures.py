@@ -43,16 +43,25 @@ class Failure(NamedTuple):
 
 
 def _pack_exception(error: BaseException) -> Packed | None:
-    state: Any = object.__getstate__(error)  # its attributes, or a pair of them and its slots
-    state = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
-    portable = {name: value for name, value in state.items() if _can_pack(value)}
-    # Pickle calls an exception's constructor with its `args`, which a custom constructor may garble.
-    for way in (error, _Bare(error, portable)):
-        with contextlib.suppress(Exception):
-            packed = pack(way).frozen()
-            if way is not error or _is_like(packed.open(), error, state):
-                return packed
+    with contextlib.suppress(Exception):
+        return pack(_portable(error)).frozen()
     return None
+
+
+def _portable(error: BaseException) -> Any:
+    """Pickle calls an exception's constructor with its `args`, which a custom constructor may garble."""
+    state: Any = object.__getstate__(error)  # its attributes, or a pair of them and its slots
+    state = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+    if isinstance(error, BaseExceptionGroup):
+        return _Bare(type(error), (error.message, list(map(_portable, error.exceptions))), state)
+    with contextlib.suppress(Exception):
+        copy = pack(error).frozen().open()
+        slots = state.keys() - vars(error).keys()  # an exception's pickle leaves them out
+        if type(copy) is type(error) and str(copy) == str(error) and not slots:
+            return error
+    fields = ("errno", "strerror", "filename", "filename2") if isinstance(error, OSError) else ()
+    state |= {name: value for name in fields if (value := getattr(error, name)) is not None}
+    return _Bare(type(error), error.args, state)
 
 
 def _can_pack(value: Any) -> bool:
@@ -61,14 +70,9 @@ def _can_pack(value: Any) -> bool:
     return False
 
 
-def _is_like(copy: Any, error: BaseException, state: dict[str, Any]) -> bool:
-    slots = state.keys() - vars(error).keys()  # an exception's pickle leaves them out
-    return type(copy) is type(error) and str(copy) == str(error) and not slots
-
-
 class _Bare:
-    def __init__(self, error: BaseException, state: dict[str, Any]) -> None:
-        self._arguments = type(error), error.args, state
+    def __init__(self, kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> None:
+        self._arguments = kind, args, {name: value for name, value in state.items() if _can_pack(value)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _without_constructor, self._arguments
@@ -77,7 +81,11 @@ class _Bare:
 def _without_constructor(
     kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]
 ) -> BaseException:
-    error = kind.__new__(kind)
+    error = (
+        BaseExceptionGroup.__new__(kind, *args)
+        if issubclass(kind, BaseExceptionGroup)
+        else kind.__new__(kind)
+    )
     for name, value in {"args": args, **state}.items():
         _set(error, name, value)
     return error

@@ -11,7 +11,7 @@ _FOR_LANES = {"num_cpus", "num_gpus", "memory", "max_retries", "name", "num_retu
 
 
 def is_ray_function(function: Any) -> bool:
-    return hasattr(function, "remote") and not isinstance(function, type)
+    return type(function).__module__.startswith("ray.") and hasattr(function, "remote")
 
 
 def adopt(function: Any) -> Task:

@@ -6,6 +6,7 @@ task to task, as an imported module's would. The rest is unpacked anew for each 
 
 import functools
 import hashlib
+import operator
 import secrets
 import threading
 import weakref
@@ -39,9 +40,28 @@ def digest_of(packed: Packed) -> bytes:
 class _Module:
     """Stands for a module's globals in a callable's pickle."""
 
-    def __init__(self, start: dict[str, Any]) -> None:
+    def __init__(self, start: dict[str, Any], names: dict[str, Any]) -> None:
+        self.names = names  # the caller's own globals
         self.start = start  # what every function of the module gets, such as `__name__`
         self.used: dict[str, Any] = {}
+
+    def by_name(self, value: Any) -> Any:
+        """A global must stay one object, as in `def f(x=MISSING): return x is MISSING`."""
+        name = (
+            None if is_constant(value) else next((k for k, v in list(self.names.items()) if v is value), None)
+        )
+        if name is None:
+            return value
+        self.used[name] = value
+        return _Global(self, name)
+
+
+class _Global:
+    def __init__(self, module: _Module, name: str) -> None:
+        self._arguments = module, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, self._arguments
 
 
 class _BodyPacker(Packer):
@@ -53,14 +73,22 @@ class _BodyPacker(Packer):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Module:
             return self.beside(list(self.modules.values()).index(value))
+        for module in self.modules.values() if type(value) is object else ():  # it can only be a sentinel
+            if (named := module.by_name(value)) is not value:
+                return named.__reduce__()
         reduced = super().reducer_override(value)
         if not isinstance(value, FunctionType) or reduced is NotImplemented:
             return reduced
         make, (code, start, *rest), (attributes, slots), *last = reduced
-        module = self.modules.setdefault(id(value.__globals__), _Module(start))
+        module = self.modules.setdefault(id(value.__globals__), _Module(start, value.__globals__))
         module.used |= slots["__globals__"]
         self.codes.append(code)
-        return make, (code, module, *rest), (attributes, slots | {"__globals__": {}}), *last
+        slots = slots | {"__globals__": {}}
+        if defaults := value.__defaults__:
+            slots["__defaults__"] = tuple(map(module.by_name, defaults))
+        if keywords := value.__kwdefaults__:
+            slots["__kwdefaults__"] = {name: module.by_name(item) for name, item in keywords.items()}
+        return make, (code, module, *rest), (attributes, slots), *last
 
     def pack_globals(self) -> Packed:
         packer = Packer(own=True)

@@ -40,7 +40,7 @@ class Sizing(NamedTuple):
 
     def work(self, size: Any, largest: Largest | None) -> Work:
         """`size` is the declared one."""
-        if size is not None and not (isinstance(size, numbers.Real) and 0 <= float(size) < 1e30):
+        if size is not None and not is_size(size):
             raise UsageError(f"the size of {self.blank.function} must be a number from 0, not {size!r}")
         if size is None and largest is not None:
             size = _size_in_unit(self.blank.kernel_class, largest[0])
@@ -48,6 +48,10 @@ class Sizing(NamedTuple):
             return self.blank
         dtype = self.dtype or _DTYPES.get(largest[1] if largest else "", "float32")
         return Work._make((*self.blank[:3], dtype, float(size), *self.blank[5:]))
+
+
+def is_size(size: Any) -> bool:
+    return isinstance(size, numbers.Real) and 0 <= float(size) < 1e30
 
 
 def _size_in_unit(kernel_class: str | None, shape: tuple[int, ...]) -> float:

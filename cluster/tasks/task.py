@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple, Self
 
+from ray.remote_function import RemoteFunction
+
 from passport.cluster.tasks.messages import Program
 from passport.cluster.tasks.shipping import Shipper, digest_of
 from passport.cluster.tasks.sizing import Size, Sizing, identify
@@ -217,6 +219,10 @@ class Task:
 def _check_body(function: Any) -> None:
     if not callable(function):
         raise UsageError(f"a task is a function that returns its result, not {function!r}")
+    if isinstance(function, RemoteFunction):
+        raise UsageError(
+            "a task cannot wrap a @ray.remote function: submit that itself, or wrap the plain one"
+        )
     for applies, reason in _REFUSED.items():
         if applies(function):
             raise UsageError(f"{identify(function)[0]} is {reason}")

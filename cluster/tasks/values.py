@@ -4,7 +4,10 @@ Arrays and ObjectRefs travel beside the pickle. So the reader chooses what becom
 size, and Ray keeps count of the refs: one that is hidden in a pickle stays pinned until the program ends.
 """
 
+import enum
+import inspect
 import io
+import operator
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
@@ -90,7 +93,24 @@ class Packed(NamedTuple):
 
     def storable(self, value: Any) -> Any:
         """What to put in the object store for the value that this was packed from."""
-        return _Sealed(self) if self.has_classes else value
+        return _Sealed(self) if self.has_classes else whole(value)
+
+
+def whole(value: Any) -> Any:
+    """Has Ray pickle it. Its other encoding turns a bytearray into bytes, and copies shared parts."""
+    return (
+        _Whole(value) if type(value) in (list, dict, bytearray) or isinstance(value, ray.ObjectRef) else value
+    )
+
+
+class _Whole:
+    """Unpickles as the value, also where this package is not installed."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._value,), 0)
 
 
 class _Sealed:
@@ -174,8 +194,16 @@ def restore_classes(classes: Sequence[ClassState]) -> None:
     """A process has one copy of each class, which any later pickle of that class overwrites."""
     for kind, fill, state in classes:
         if _latest_fill.get(kind) != id(state):
+            _drop_additions(kind, state[0])
             fill(kind, state)
             _latest_fill[kind] = id(state)
+
+
+def _drop_additions(kind: type, attributes: dict[str, Any]) -> None:
+    """Filling a class only sets attributes. Names with an underscore may be Python's own."""
+    for name, value in [] if issubclass(kind, enum.Enum) else list(vars(kind).items()):
+        if name not in attributes and not name.startswith("_") and not inspect.ismemberdescriptor(value):
+            delattr(kind, name)
 
 
 def _fill_class(kind: type, filling: tuple[Any, Any]) -> None:

@@ -85,7 +85,7 @@ def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
     with passport.Fleet(store=cluster.store, policy=Prefer()) as fleet:
         unfetched = fleet.submit(np.add, fleet.submit(np.ones, 10**6), 1)
         assert unfetched.exception(60) is None and unfetched.placement.node == worker.name
-        running, resolutions = fleet.submit(stuck), []
+        running, resolutions = fleet.submit(passport.task(timeout=6)(stuck)), []
         running.add_done_callback(resolutions.append)
         eventually((tmp_path / worker.name).exists)
         (tmp_path / "lost").touch()

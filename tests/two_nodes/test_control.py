@@ -38,6 +38,13 @@ class TestOneFleet:
         task = passport.task(timeout=1, setup=lambda device: time.sleep(1.5))(lambda _, s: time.sleep(s))
         assert list(fleet.map(task, [0.3] * 8)) == [None] * 8
 
+    def test_a_timeout_does_not_break_the_refs_of_an_earlier_task(self, fleet):
+        task = passport.task(device=fleet.explain(abs, 1)[0].device_id)
+        made = fleet.submit(task(lambda: [ray.remote(num_cpus=0)(lambda: time.sleep(3) or 7).remote()]))
+        eventually(lambda: made.placement and made.placement.actual_s)
+        assert isinstance(fleet.submit(task(time.sleep).options(timeout=0.3), 9).exception(), TimeoutError)
+        assert ray.get(made.result(60)) == [7]
+
     def test_higher_priorities_start_first(self, fleet, tmp_path):
         def stamp(_):
             time.sleep(0.01)

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import itertools
 import os
+import threading
 import time
 import weakref
 from concurrent.futures import wait
@@ -155,6 +156,25 @@ def reloaded(): return 0
         names["Box"].level = 2
         assert type(future.result()) is names["Box"] and names["Box"].level == 2
 
+    def test_a_sentinel_stays_itself(self, fleet):
+        names = script("""
+MISSING, CONFIG = object(), {}
+def f(given, x=MISSING, *, config=CONFIG): return given is x is MISSING and config is CONFIG
+""")
+        assert fleet.submit(partial(names["f"], names["MISSING"])).result()
+
+    def test_a_class_gains_and_keeps_no_attribute(self, fleet):
+        class Counter:
+            remote, gone = "a mere field", 1
+
+            def __call__(self, _):
+                Counter.calls = getattr(Counter, "calls", 0) + 1
+                return Counter.calls, hasattr(self, "gone")
+
+        assert set(fleet.map(Counter(), range(20))) == {(1, True)}
+        del Counter.gone
+        assert set(fleet.map(Counter(), range(20))) == {(1, False)}
+
     def test_a_method_binds_self(self, fleet):
         model = Model(3)
         assert model.scaled("ab") == fleet.submit(model.scaled.options(retries=1), "ab").result() == 6
@@ -201,6 +221,24 @@ class TestValues:
         items = [0.5] * size
         assert fleet.submit(lambda a, b: a is b, items, b=items).result()
 
+    @SIZES
+    def test_types_and_shared_parts_survive(self, fleet, size):
+        def change(grid, data, ragged):
+            grid[0][0] = data[0] = ragged[0][0] = 1
+            return sum(row[0] for row in grid)
+
+        def make():
+            return np.array([np.zeros(size), np.zeros(1)], object)
+
+        assert fleet.submit(change, [[0.0] * size] * 3, bytearray(2 * size), make()).result() == 3
+        made = [
+            fleet.submit(lambda: [[0.0] * size] * 3),
+            fleet.submit(bytearray, 2 * size),
+            fleet.submit(make),
+        ]
+        assert fleet.submit(change, *made).result() == change(*(future.result() for future in made)) == 3
+        assert fleet.submit(passport.task(size=lambda x: x[0] - 1)(len), fleet.submit(np.ones, size)).result()
+
     def test_a_large_result_need_not_be_like_an_array(self, fleet):
         names = script("""
 import enum
@@ -223,6 +261,17 @@ def keyed(): return {Color.RED: bytes(10**6)}
     def test_any_exception_arrives_as_itself(self, fleet):
         for kind in (FrozenError, SlottedError):
             assert fleet.submit(throw, kind, code=3).exception() == kind(3)
+
+        def grouped():
+            raise ExceptionGroup("both", [FrozenError(code=1), ValueError(2)])
+
+        def locked():
+            error = FileNotFoundError(2, "gone", "a.txt")
+            error.lock = threading.Lock()
+            raise error
+
+        assert repr(fleet.submit(grouped).exception().exceptions) == "(FrozenError(code=1), ValueError(2))"
+        assert str(fleet.submit(locked).exception()) == "[Errno 2] gone: 'a.txt'"
         falsy = fleet.submit(throw, FalsyError)
         for future in (falsy, fleet.submit(str, falsy)):
             with pytest.raises(FalsyError):
@@ -235,6 +284,15 @@ def keyed(): return {Color.RED: bytes(10**6)}
 
         with pytest.raises(Exception, match="not here"):
             asyncio.run(main())
+
+    def test_a_blocked_callback_does_not_hold_up_asyncio(self, fleet):
+        async def main():
+            return await asyncio.wait_for(asyncio.wrap_future(fleet.submit(time.sleep, 0.5)), 10)
+
+        go = threading.Event()
+        fleet.submit(time.sleep, 0.1).add_done_callback(lambda future: go.wait(30))
+        asyncio.run(main())
+        go.set()
 
     def test_one_long_task_holds_up_no_tiny_one(self, fleet, tmp_path):
         def step(number):
