@@ -23,6 +23,7 @@ test-slow: dev
 
 # A sweep, queries and a Fleet, with every dependency at its floor in pyproject.toml.
 test-oldest: oldest
+	$(OLDEST)/bin/python -m pytest -q -k runtime_env tests/two_nodes/test_control.py
 	$(OLDEST)/bin/python -m pytest -q -m 'not slow' \
 		tests/unit/test_views.py tests/unit/test_transfer.py tests/unit/test_drift.py tests/unit/test_kernels.py \
 		tests/unit/test_durability.py::test_every_released_format_opens_whole \

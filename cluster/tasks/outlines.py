@@ -1,6 +1,7 @@
 """Stand-ins for large values: enough of one to tell a task's size by."""
 
 from collections.abc import Sized
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class _Hollow:
         return _hollow_array, self._arguments
 
 
+@lru_cache(1024)  # they are read-only
 def _hollow_array(shape: tuple[int, ...], dtype: str) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
@@ -35,8 +37,15 @@ def _stand_in(value: Any, depth: int) -> Any:
     return range(len(value)) if isinstance(value, Sized) else None
 
 
+@lru_cache(1024)
+def _outline_of_array(shape: tuple[int, ...], dtype: str) -> Packed:
+    return pack(_Hollow(shape, dtype))._replace(largest=(shape, dtype))
+
+
 def outline(value: Any) -> Packed | None:
     """Its shape or its length. That is only a hint, so a value that will not tell has none."""
+    if type(value) is np.ndarray and (array := shape_of(value)):
+        return _outline_of_array(*array)
     try:
         packed = pack(_stand_in(value, 2))
     except Exception:
@@ -47,5 +56,7 @@ def outline(value: Any) -> Packed | None:
 
 def likeness(value: Any) -> Packed | None:
     """A small value whole, and the outline of a large one."""
+    if type(value) is np.ndarray and value.nbytes >= INLINE_BYTES:
+        return outline(value)
     packed = pack(value)
     return packed.frozen() if packed.size_bytes < INLINE_BYTES and not packed.refs else outline(value)

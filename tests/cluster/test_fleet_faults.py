@@ -96,6 +96,7 @@ def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
     worker.kill()
 
 
+@pytest.mark.slow
 def test_a_node_that_joins_is_probed_and_used(cluster, fleet):
     cluster.add("late")
     eventually(lambda: column(cluster.store, "SELECT 1 FROM latest WHERE node = 'late'"), 120)

@@ -17,6 +17,8 @@ from passport.model.errors import ClusterError
 from tests.clusters import RAY, Cluster, eventually
 from tests.panels import TINY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

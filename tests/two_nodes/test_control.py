@@ -84,6 +84,7 @@ class TestOneFleet:
                 passport.task(abs).options(**options)
 
 
+@pytest.mark.slow
 def test_a_runtime_env_brings_a_module_that_the_nodes_lack(swept, tmp_path, monkeypatch):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/only_here.py").write_text("import os\ndef shout(): return os.environ['WORD']\n")
@@ -98,6 +99,7 @@ def test_a_runtime_env_brings_a_module_that_the_nodes_lack(swept, tmp_path, monk
         passport.Fleet(runtime_env={"working_dir": "/nowhere"})
 
 
+@pytest.mark.slow
 def test_a_stuck_task_need_not_keep_python_from_exiting(unlike, swept):
     script = f"""
 import passport, time

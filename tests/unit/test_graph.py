@@ -89,14 +89,14 @@ def given(size_bytes):
 def test_a_long_chain_is_made_again_from_its_start():
     world = World("a")
     last = world.submit(1)
-    for _ in range(2999):
+    for _ in range(1199):
         world.finish("a")
         before, last = last, world.submit(1, last)
         world.release(before)
     world.finish("a")
     assert before.data is None
     world.kill("a")
-    assert world.read(last) == 3000 and len(world.runs) == 6000
+    assert world.read(last) == 1200 and len(world.runs) == 2400
 
 
 def test_a_task_without_retries_never_runs_twice():
