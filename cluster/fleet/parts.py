@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -22,7 +23,7 @@ from passport.cluster.fleet.receipts import Receipts
 from passport.cluster.fleet.ref_watcher import RefWatcher
 from passport.cluster.fleet.sharing import Sharing
 from passport.cluster.fleet.threads import Post, Worker, log
-from passport.cluster.nodes.head import head_node
+from passport.cluster.nodes.head import head_node, stop_head
 from passport.cluster.runtime.connect import own_node
 from passport.cluster.runtime.ray_internals import connection
 from passport.cluster.runtime.remote import Remote
@@ -187,7 +188,7 @@ class Parts:
             self.membership.join,
             self.refs.thread.join,
             self._inspectors.close,
-            self._registry.kill,
+            partial(stop_head, self._registry),
         ):
             self.janitor.add(step)
         self.janitor.finish()

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
@@ -12,12 +12,14 @@ from passport.cluster.nodes.demand import ClusterState, read_state
 from passport.cluster.runtime.connect import live_nodes, require_connection
 from passport.cluster.runtime.ray_internals import is_client
 from passport.cluster.runtime.remote import Remote
+from passport.model.errors import PassportError
 from passport.model.settings import setting, store_path
 from passport.registry.service import StoreService
 from passport.store import Store
 
 StorePath = str | os.PathLike[str] | Store | None
 _RESTARTS = 10
+_TIDYING_S = 2
 _ON_PURPOSE = (1, 3, 4)  # of Ray's reasons for a node's end: shut down, preempted, idle
 
 
@@ -48,10 +50,19 @@ def start_head(store: StorePath) -> Remote:
     return Remote(Head, str(path) if path else None, where=node["NodeID"], environment={}, **retries)
 
 
+def stop_head(actor: Remote) -> None:
+    """Ray's kill would leave its copies of an S3 store behind."""
+    try:
+        with suppress(PassportError):
+            actor.ask("tidy", timeout_s=_TIDYING_S)
+    finally:
+        actor.kill()
+
+
 @contextmanager
 def head(store: StorePath) -> Iterator[Remote]:
     actor = start_head(store)
     try:
         yield actor
     finally:
-        actor.kill()
+        stop_head(actor)

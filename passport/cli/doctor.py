@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 
 def doctor(
-    fix: Annotated[bool, typer.Option("--fix", help="Set damaged files of the store aside.")] = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Restore damaged files of the store, or set them aside.")
+    ] = False,
     store: StoreOption = None,
     address: AddressOption = None,
     format: FormatOption = Format.table,
@@ -69,11 +71,15 @@ def _store(service: Any, fix: bool) -> Iterator["Diagnosis"]:
         if fix and faults:
             home = service.ask("apply", "repair.set_aside", faults)
             yield from (
-                Diagnosis("store", "note", f"{file} is set aside in {home}: {cause}")
+                Diagnosis(
+                    "store",
+                    "note",
+                    f"{file} is set aside in {home}, and its rows are restored if a copy had them: {cause}",
+                )
                 for file, cause in faults
             )
         elif faults:
-            advice = "restore it from a backup, or set it aside with `passport doctor --fix`"
+            advice = "restore it from a backup, or repair it with `passport doctor --fix`"
             yield from (Diagnosis("store", "fault", f"{file}: {cause}", advice) for file, cause in faults)
         else:
             yield Diagnosis("store", "ok", f"{place}: {count} file(s), all whole")

@@ -53,8 +53,14 @@ def explaining(source: object) -> Iterator[None]:
         raise UsageError(f"{source}: {error.strerror or error}") from error
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{source}: {error}") from error
+    except RecursionError as error:
+        raise UsageError(f"{source}: it is nested too deeply") from error
     except ValidationError as error:
         first = error.errors()[0]
         place = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in first["loc"])
         message = first["msg"].removeprefix("Value error, ")
         raise UsageError(": ".join(filter(None, (str(source), place, message)))) from error
+    except ValueError as error:
+        if "integer string conversion" not in str(error):
+            raise
+        raise UsageError(f"{source}: it has a number with too many digits") from error

@@ -34,7 +34,10 @@ def store_path(given: str | os.PathLike[str] | None = None) -> str:
     """Never the working directory by default: `ray job submit` deletes it."""
     chosen = os.fspath(setting("store", given) or user_data_path("passport") / "store")
     if not re.match(r"\w+://|s3:/", chosen, re.IGNORECASE):
-        return str(Path(chosen).expanduser().absolute())
+        path = str(Path(chosen).expanduser().absolute())
+        if "\\" in path and re.search(r"[*?\[]", path):  # in a pattern, DuckDB takes a backslash for a `/`
+            raise UsageError(f"a store's path cannot have both a backslash and one of * ? [: {path}")
+        return path
     # The message does not quote it: it may hold a secret.
     if not (url := re.fullmatch(r"(?i:s3)://?([\w.-]+(?:/[^?]*?)?)/*", chosen)) or "@" in chosen:
         raise UsageError(

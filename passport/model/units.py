@@ -6,7 +6,7 @@ from passport.model.errors import UsageError
 
 MAX_SIZE = 2**62
 _SIZE = re.compile(
-    r"(?P<base>\d+)(?:\^|\*\*)(?P<power>\d{1,2})|(?P<number>\d+\.?\d*(?:e\+?\d{1,2})?)(?P<unit>[kmg]i?)?"
+    r"(?P<base>\d{1,19})(?:\^|\*\*)(?P<power>\d{1,2})|(?P<number>\d+\.?\d*(?:e\+?\d{1,2})?)(?P<unit>[kmg]i?)?"
 )
 _FACTORS = {None: 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _MAX_DURATION_S = 100 * 365 * 86400

@@ -12,7 +12,7 @@ from passport.drift.evidence import evidence
 from passport.drift.signals import CELL, Signal, read_signals
 from passport.drift.verdict import Finding, Standing, Verdict, judge
 from passport.model.outcome import Outcome
-from passport.registry.series import structured
+from passport.registry.baselines import structured
 from passport.store.database import Database, named_query
 from passport.store.store import records_of
 

@@ -10,7 +10,7 @@ from typing import Any
 from passport.model.errors import StoreError, UsageError
 from passport.model.outcome import Outcome
 from passport.model.records import OwnClass, Passport, Sweep, Trouble, check_limits, record_of
-from passport.registry import series
+from passport.registry import future_times, series
 from passport.registry.judging import Judgement, judge_store
 from passport.store import Store, summary, writer
 from passport.store.database import Database
@@ -22,6 +22,7 @@ _LATEST = """
         SELECT greatest(started_at, finished_at) AS latest FROM stored_sweeps
         UNION ALL SELECT recorded_at FROM stored_verdicts
         UNION ALL SELECT recorded_at FROM stored_findings
+        UNION ALL SELECT recorded_at FROM stored_task_runs
         UNION ALL SELECT measured_at FROM landmarks
     )
 """
@@ -52,7 +53,7 @@ class Registry:
     def open(self, panel: str, *, whole_cluster: bool, classes: tuple[OwnClass, ...] = ()) -> Sweep:
         writer.create(self.store.folder)
         writer.publish_abandoned(self.store.folder)
-        self.store.read(self._catch_up)
+        self.settle()
         sweep = Sweep(
             sweep_id=new_name(),
             panel=panel,
@@ -101,9 +102,9 @@ class Registry:
 
         def run(database: Database) -> Judgement:
             self._catch_up(database)
-            if due := summary.is_due(database):
+            tracks, outdated = series.current_tracks(database)
+            if due := outdated or summary.is_due(database):
                 database.keep("cells", "landmarks")
-            tracks = series.current_tracks(database)
             judgement = judge_store(database, tracks, self.now())
             self._append(findings=judgement.findings, verdicts=judgement.verdicts)
             if due:
@@ -111,7 +112,22 @@ class Registry:
                     series.summarise(database, tracks)
             return judgement
 
+        self.upgrade()
         return self.store.read(run, published_only=True).outcomes
+
+    def upgrade(self) -> None:
+        """Give what older versions stored the safeguards of today's. Call it before a summary is dropped."""
+        self.store.read(series.adopt_old_summary, published_only=True)
+        writer.add_spares(self.store.folder)
+
+    def settle(self) -> None:
+        """Call it before taking a time: learn the store's latest, and mend those that cannot be true."""
+        self.store.read(self._catch_up)
+        if self._latest > self._clock() + future_times.AHEAD:
+            self.upgrade()
+            if future_times.mend(self.store, self._clock()):
+                self._latest = datetime.fromtimestamp(0, UTC)
+                self.store.read(self._catch_up)
 
     def act(self, action: str, name: str, reason: str | None = None) -> list[tuple[str, str, str]]:
         """One of ACTIONS, on a device or on all of a node's. Returns each with its state before and after."""
@@ -137,6 +153,7 @@ class Registry:
 
     def record_runs(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Keep what a Fleet learned of its functions."""
+        self.settle()
         self._append(task_runs=rows)
         if len(Listing.take(self.store.folder).tail("task_runs")) > 64:
             self.judge()
@@ -157,7 +174,7 @@ class Registry:
             return row | {"action": action, "state": state, "reason": reason}
 
         if devices:
-            self.store.read(self._catch_up)
+            self.settle()
             self._append(verdicts=map(verdict, devices))
 
     def _append(self, **logs: Iterable[Mapping[str, Any]]) -> None:

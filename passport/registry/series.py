@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from passport.drift import tracks as tracking
-from passport.store import summary
+from passport.registry import baselines
+from passport.store import checksums, summary
 from passport.store.database import Database, named_query
 from passport.store.folder import SUFFIX
+from passport.store.layout import BATCH_TABLES, newest_manifest, published_name, summary_names
 from passport.store.writer import read_file
 
 _CHUNK = 2_000_000  # readings
@@ -20,19 +22,9 @@ _ACCEPTS = (
 _HASH = "SELECT hash('passport', 1::BIGINT, NULL::BIGINT, 1::INTEGER)::VARCHAR"
 
 
-def structured(cursor: Any, dtype: np.dtype[Any]) -> Any:
-    columns = cursor.fetchnumpy()
-    rows = np.empty(len(columns["key"]), dtype)
-    for name in dtype.names or ():
-        rows[name] = columns[name]
-    return rows
-
-
-def stored_tracks(database: Database) -> Any:
-    """Those of the summary. None without one, or if its keys are hashes of another version of DuckDB."""
-    if not database.listing.summary:
-        return None
-    table = read_file(database.folder, f"{database.listing.summary}/tracks{SUFFIX}")
+def _tracks_in(database: Database, home: str) -> Any:
+    """Of a summary. None if its keys are hashes of another version of DuckDB."""
+    table = read_file(database.folder, f"{home}/tracks{SUFFIX}")
     if table.column_names[0] != _key_column(database):
         return None
     tracks = np.empty(len(table), tracking.TRACK)
@@ -41,21 +33,48 @@ def stored_tracks(database: Database) -> Any:
     return tracks
 
 
-def current_tracks(database: Database) -> Any:
-    tracks, listing = stored_tracks(database), database.listing
-    batches = set(listing.files["sweeps"] if tracks is None else listing.tail("sweeps"))
-    tracks = np.zeros(0, tracking.TRACK) if tracks is None else tracks
-    ordered = [batch for batch, _ in database.run(named_query("batches")).fetchall() if batch in batches]
+def _batches(database: Database) -> list[str]:
+    published = set(database.listing.files["sweeps"])
+    return [batch for batch, _ in database.run(named_query("batches")).fetchall() if batch in published]
+
+
+def current_tracks(database: Database) -> tuple[Any, bool]:
+    """The tracks, and whether there is a summary that could not be used for them."""
+    listing, ordered = database.listing, _batches(database)
+    tail = set(listing.tail("sweeps"))
+    newest = ordered[len(ordered) - len(tail.intersection(ordered)) :]
+    # An import or an abandoned sweep may belong before some that the summary has taken in.
+    if listing.summary and tail.issuperset(newest):
+        tracks = _tracks_in(database, listing.summary)
+        if tracks is not None:
+            return _replay(database, tracks, newest), False
+    return _replay(database, baselines.load(database), ordered), bool(summary_names(database.folder))
+
+
+def adopt_old_summary(database: Database) -> None:
+    """Before baselines had files of their own, only the summary held what pruned sweeps had shown."""
+    manifest = newest_manifest(database.folder)
+    if manifest is None or manifest.edition is not None:
+        return
+    batches = _batches(database)
+    checksums.list_unsealed(database.folder, [published_name(t, b) for t in BATCH_TABLES for b in batches])
+    old = _tracks_in(database, manifest.home)
+    if old is not None and not database.listing.baselines:
+        again = _replay(database, old[:0].copy(), [b for b in batches if b in manifest.covered["sweeps"]])
+        places = tracking.find(again, old["key"])
+        differs = places < 0
+        differs[~differs] = again[places[~differs]] != old[~differs]
+        if differs.any():
+            baselines.keep(database, old[differs])
+
+
+def _replay(database: Database, tracks: Any, batches: list[str]) -> Any:
     accepts = database.run(_ACCEPTS).fetchall()
-    with database.with_tail(ordered) as view:
+    with database.with_tail(batches) as view:
         for chunk in _chunks(view.stream(named_query("readings"))):
             key, at, value, threads, device = (column.to_numpy() for column in chunk.columns)
-            tracks = tracking.advance(
-                tracks,
-                tracking.Readings(
-                    key, at, value, tracking.assumed_noise(threads), _accepted_at(accepts, device, at)
-                ),
-            )
+            noise, accepted_at = tracking.assumed_noise(threads), _accepted_at(accepts, device, at)
+            tracks = tracking.advance(tracks, tracking.Readings(key, at, value, noise, accepted_at))
     return tracks
 
 

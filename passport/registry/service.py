@@ -22,6 +22,9 @@ class StoreService:
     def location(self) -> tuple[str, str]:
         return socket.gethostname(), self._registry.store.path
 
+    def tidy(self) -> None:
+        self._registry.store.folder.tidy()
+
     def open(self, panel: str, whole_cluster: bool, classes: tuple[OwnClass, ...] = ()) -> Sweep:
         return self._registry.open(panel, whole_cluster=whole_cluster, classes=classes)
 

@@ -1,5 +1,6 @@
 """Passports as one portable file: a row for each sweep and device, with its sweep and its cells nested."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from pydantic import AwareDatetime, ConfigDict
 
 from passport.model.classes import Problem
-from passport.model.errors import UsageError, unknown
+from passport.model.errors import StoreError, UsageError, unknown
 from passport.model.files import explaining
 from passport.model.records import (
     Bandwidths,
@@ -70,6 +71,8 @@ def export(
             named_query("export").format(chosen=chosen, cell=", ".join(CELL_FIELDS), format=FORMAT), *limits
         )
 
+    with contextlib.suppress(StoreError):  # it may be read-only
+        Registry(store).settle()
     table = store.read(load)
     count = table.group_by(["sweep_id", "node"]).aggregate([]).num_rows
     if not as_json:
@@ -132,10 +135,13 @@ def import_(store: Store, source: str, data: bytes, as_json: bool) -> tuple[int,
         records = records if same_fleet else [s.model_copy(update={"whole_cluster": False}) for s in records]
         batch = f"import-{hashlib.sha256(repr(new).encode()).hexdigest()[:16]}"  # two at once write the same
         writer.create(store.folder)
+        registry = Registry(store)
+        registry.settle()
+        if theirs & ours:  # their history may now begin earlier, which a summary cannot take in
+            registry.upgrade()
+            summary.clear(store.folder)
         writer.publish(store.folder, batch, [tables[key] for key in new], writer.sweeps_table(records, batch))
-        if theirs & ours:
-            summary.clear(store.folder)  # their history may now begin earlier
-        Registry(store).judge()
+        registry.judge()
     return len(new), len(tables) - len(new)
 
 
@@ -153,7 +159,7 @@ def _parse(source: str, data: bytes, as_json: bool) -> Iterator[Any]:
             if cells > 1.1 * MAX_CELLS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
                 raise UsageError(f"{source}: one file may hold {MAX_CELLS:,} measurements at most")
             return _rows(file.read())
-    except (json.JSONDecodeError, RecursionError, pa.ArrowException) as error:
+    except (json.JSONDecodeError, pa.ArrowException) as error:
         raise UsageError(f"{source}: not {'JSON' if as_json else 'Parquet'}: {error}") from error
 
 

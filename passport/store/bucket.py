@@ -36,6 +36,9 @@ class Bucket:
         self._copies = Path(tempfile.mkdtemp(prefix="passport-s3-"))
         weakref.finalize(self, shutil.rmtree, self._copies, ignore_errors=True)
 
+    def tidy(self) -> None:
+        shutil.rmtree(self._copies, ignore_errors=True)
+
     def __str__(self) -> str:
         return self._url
 
@@ -56,15 +59,19 @@ class Bucket:
 
     def entries(self, folder: str) -> list[str]:
         names = {info.base_name for info in self._list(folder)}
-        if not folder and not names:
-            with self._reporting("read"):
-                if self._fs.get_file_info(name := self._root.partition("/")[0]).type == fs.FileType.NotFound:
-                    raise OSError(f"there is no bucket {name!r}")
+        if not folder and not names and self._lacks_bucket(bucket := self._root.partition("/")[0]):
+            raise StoreError(f"cannot read the store at {self}: there is no bucket {bucket!r}")
         if folder in ("incoming", "summary"):  # or a long-lived reader's copies of these would pile up
             with contextlib.suppress(FileNotFoundError):
                 for gone in set(os.listdir(self._copies / folder)) - names:
                     shutil.rmtree(self._copies / folder / gone, ignore_errors=True)
         return sorted(name for name in names if not name.startswith("."))
+
+    def _lacks_bucket(self, bucket: str) -> bool:
+        try:
+            return self._fs.get_file_info(bucket).type == fs.FileType.NotFound
+        except OSError:  # credentials that are limited to a prefix may not ask
+            return False
 
     def _info(self, name: str) -> fs.FileInfo:
         with self._reporting("read"):
@@ -93,11 +100,15 @@ class Bucket:
         return str(path)
 
     def write(self, files: Mapping[str, bytes | memoryview]) -> None:
-        with self._reporting("write"):
+        # A stream that an exception closes still publishes what it has. Ctrl-C reaches no other thread.
+        with self._reporting("write"), ThreadPoolExecutor(1) as thread:
             for name, data in files.items():
-                with self._fs.open_output_stream(f"{self._root}/{name}") as target:
-                    target.write(data)
-                (self._copies / name).unlink(missing_ok=True)
+                thread.submit(self._put, name, data).result()
+
+    def _put(self, name: str, data: bytes | memoryview) -> None:
+        with self._fs.open_output_stream(f"{self._root}/{name}") as target:
+            target.write(data)
+        (self._copies / name).unlink(missing_ok=True)
 
     def delete(self, names: Iterable[str]) -> None:
         with self._reporting("write"):

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Self
 import duckdb
 
 from passport.model.classes import BUILT_IN_CLASSES, CLASSES
+from passport.store import checksums
 from passport.store.folder import SUFFIX, Folder
-from passport.store.layout import OPEN_SWEEP, SMALL_TABLES, Listing, published_name
+from passport.store.layout import BASELINES, OPEN_SWEEP, SMALL_TABLES, Listing
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -153,6 +154,7 @@ class Database:
     def scan(self, names: Iterable[str]) -> str:
         names = list(names)
         paths = self.folder.local(names)
+        checksums.verify(self.folder, names, paths)
         self.names.update(zip(paths, names, strict=True))
         files = ", ".join(literal(_pattern(path)) for path in paths)
         return f"FROM read_parquet([{files}], hive_partitioning = false)"
@@ -190,7 +192,9 @@ class Database:
         listing, small = self.listing, table in SMALL_TABLES
         key = table if small else "sweeps"
         stems = listing.tail(key) if small or tail_only else listing.files.get(key, [])
-        parts = [self.scan(published_name(table, stem) for stem in stems)] if stems else []
+        if table == BASELINES:
+            key, stems = table, list(listing.baselines)
+        parts = [self.scan(listing.name_of(table, stem) for stem in stems)] if stems else []
         if small and listing.summary:
             parts.append(f"FROM summed_{table}")
         if key == "sweeps" and self._incoming(small):

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from passport.model.classes import Problem
 from passport.model.records import Cell, Measurement, Passport
+from passport.store import checksums
 from passport.store.database import connect
 from passport.store.folder import FORMAT
 
@@ -91,5 +92,5 @@ def parquet(table: pa.Table, *, compact: bool = False) -> memoryview:
         sink, table.schema, store_schema=False, write_page_checksum=True, **options
     ) as writer:
         writer.write_table(table, row_group_size=_ROW_GROUP)
-        writer.add_key_value_metadata({"passport.format": str(FORMAT)})
-    return memoryview(sink.getvalue())
+        writer.add_key_value_metadata({"passport.format": str(FORMAT), checksums.KEY: checksums.BLANK})
+    return checksums.sealed(bytearray(sink.getvalue()))

@@ -51,6 +51,9 @@ class Folder(Protocol):
 
     def delete_folder(self, folder: str) -> None: ...
 
+    def tidy(self) -> None:
+        """Remove what it keeps on this machine, ahead of a process's end that runs no clean-up."""
+
     def hold(self, batch: str, *, new: bool) -> Hold | None:
         """None if a live writer has it, or it is gone."""
 
@@ -82,14 +85,19 @@ class LocalFolder:
         with reporting("read", self):
             try:
                 return sorted(name for name in os.listdir(self.root / folder) if not name.startswith("."))
-            except FileNotFoundError:
-                return []
+            except (FileNotFoundError, NotADirectoryError):  # a stray file, such as Thumbs.db
+                if folder or not self.root.exists():
+                    return []
+                raise
 
     def exists(self, name: str) -> bool:
         return (self.root / name).exists()
 
     def local(self, names: Iterable[str]) -> list[str]:
         return [f"{self.root}/{name}" for name in names]
+
+    def tidy(self) -> None:
+        """It keeps nothing."""
 
     def hold(self, batch: str, *, new: bool) -> Hold | None:
         path = self.root / "incoming" / batch / LOCK

@@ -7,7 +7,9 @@ sweeps/ is there, which is written last.
 import json
 import re
 import secrets
+import zlib
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,8 @@ MANIFEST = "covers.json"
 BATCH_TABLES = ("measurements", "passports", "sweeps")  # in the order of publishing
 LOGS = ("task_runs", "verdicts", "findings")
 SMALL_TABLES = ("sweeps", *LOGS)  # a summary holds these whole
+BASELINES = "baselines"
+SPARES = "spares"  # a second copy of each file of verdicts, as a lost one could lift a quarantine
 _VERSION = re.compile(r"^FORMAT\.(\d+)$|\.v(\d+)\.parquet$")
 
 
@@ -28,7 +32,9 @@ class DamageError(StoreError):
         super().__init__(file, cause)
 
     def __str__(self) -> str:
-        return "damaged or missing file {} ({}). `passport doctor --fix` sets it aside".format(*self.args)
+        return "damaged or missing file {} ({}). `passport doctor --fix` restores it or sets it aside".format(
+            *self.args
+        )
 
 
 def new_name() -> str:
@@ -74,6 +80,12 @@ class Listing(NamedTuple):
     incoming: list[str]  # file names
     summary: str | None = None  # its folder
     uncovered: dict[str, list[str]] | None = None  # the stems that it does not account for
+    baselines: tuple[str, ...] = ()  # their stems
+    only_spare: frozenset[str] = frozenset()  # the stems of verdicts whose own file is gone
+
+    def name_of(self, table: str, stem: str) -> str:
+        spare = table == "verdicts" and stem in self.only_spare
+        return published_name(f"{SPARES}/{table}" if spare else table, stem)
 
     def tail(self, table: str) -> list[str]:
         return (self.uncovered or self.files).get(table, [])
@@ -83,25 +95,57 @@ class Listing(NamedTuple):
         check_format(folder)
         # Each is listed before what it leads to: a summary before what it covers, and incoming files before
         # the batches that replace them.
-        summary, covered = _newest_summary(folder) if summarised else (None, {})
+        manifest = newest_manifest(folder) if summarised else None
         incoming = {batch: incoming_names(folder, batch) for batch in folder.entries("incoming")}
+        spares = stems(folder, f"{SPARES}/verdicts")
         files = {table: stems(folder, table) for table in SMALL_TABLES}
+        only_spare = frozenset(spares).difference(files["verdicts"])
+        files["verdicts"] += sorted(only_spare)
         waiting = [name for batch in sorted(incoming.keys() - files["sweeps"]) for name in incoming[batch]]
+        listing = cls(files, waiting, baselines=tuple(stems(folder, BASELINES)), only_spare=only_spare)
+        if manifest is None:
+            return listing
+        covered = manifest.covered
+        for stem in covered["verdicts"].difference(files["verdicts"]):
+            raise DamageError(f"{folder}/{published_name('verdicts', stem)}", "it is missing")
         uncovered = {t: [s for s in files[t] if s not in known] for t, known in covered.items()}
         # Once a file has been removed, the summary tells of rows that are no longer there.
-        if summary and all(len(files[t]) == len(covered[t]) + len(uncovered[t]) for t in SMALL_TABLES):
-            return cls(files, waiting, summary, uncovered)
-        return cls(files, waiting)
+        whole = all(len(files[t]) == len(covered[t]) + len(uncovered[t]) for t in SMALL_TABLES)
+        if whole and manifest.edition == edition():
+            return listing._replace(summary=manifest.home, uncovered=uncovered)
+        return listing
 
 
-def _newest_summary(folder: Folder) -> tuple[str | None, dict[str, set[str]]]:
-    for name in reversed(folder.entries("summary")):
+class Manifest(NamedTuple):
+    """Of a summary."""
+
+    home: str
+    covered: dict[str, set[str]]  # by small table: the stems
+    edition: int | None  # None: it is from before baselines had files of their own
+    baselines: list[str]
+
+
+@cache
+def edition() -> int:
+    """Of the views whose rows a summary holds. One of another edition would give other answers."""
+    views = Path(__file__).with_name("views")
+    return zlib.crc32(b"".join((views / f"{name}.sql").read_bytes() for name in ("cells", "landmarks")))
+
+
+def summary_names(folder: Folder) -> list[str]:
+    """Oldest first, and without what a file manager may have left there."""
+    return [name for name in folder.entries("summary") if name[:10].isdecimal()]
+
+
+def newest_manifest(folder: Folder) -> Manifest | None:
+    for name in reversed(summary_names(folder)):
         (path,) = folder.local([f"summary/{name}/{MANIFEST}"])
         try:
-            covered = json.loads(Path(path).read_bytes())
-            return f"summary/{name}", {table: set(covered[table]) for table in SMALL_TABLES}
+            found = json.loads(Path(path).read_bytes())
+            covered = {table: set(found[table]) for table in SMALL_TABLES}
+            return Manifest(f"summary/{name}", covered, found.get("edition"), found.get(BASELINES, []))
         except (FileNotFoundError, NotADirectoryError):  # being written, or being replaced
             continue
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamageError(f"{folder}/summary/{name}/{MANIFEST}", str(error)) from error
-    return None, {}
+    return None

@@ -10,7 +10,7 @@ import pyarrow as pa
 from passport.store.database import Database
 from passport.store.encode import parquet
 from passport.store.folder import SUFFIX, Folder
-from passport.store.layout import MANIFEST, SMALL_TABLES, new_name
+from passport.store.layout import BASELINES, MANIFEST, SMALL_TABLES, edition, new_name, summary_names
 
 _MOST_FILES = 16  # uncovered ones
 
@@ -30,14 +30,21 @@ def write(database: Database, extras: dict[str, pa.Table]) -> None:
     queries = {"cells": "FROM cells ORDER BY size, device_id", "landmarks": "FROM landmarks"} | {
         t: f"FROM stored_{t}" for t in SMALL_TABLES
     }
-    older = folder.entries("summary")
-    number = 1 + max((int(name[:10]) for name in older if name[:10].isdigit()), default=0)
+    older = summary_names(folder)
+    number = 1 + max((int(name[:10]) for name in older), default=0)
     home = f"summary/{number:010}-{new_name()}"
     tables = {name: database.table(query) for name, query in queries.items()} | extras
     files: dict[str, bytes | memoryview] = {
         f"{home}/{n}{SUFFIX}": parquet(t, compact=True) for n, t in tables.items()
     }
-    folder.write(files | {f"{home}/{MANIFEST}": json.dumps(listing.files).encode()})
+    folder.write(
+        files
+        | {
+            f"{home}/{MANIFEST}": json.dumps(
+                listing.files | {"edition": edition(), BASELINES: listing.baselines}
+            ).encode()
+        }
+    )
     for name in older[:-1]:  # the last may still have readers
         remove(database.folder, name)
 
@@ -48,5 +55,5 @@ def remove(folder: Folder, name: str) -> None:
 
 
 def clear(folder: Folder) -> None:
-    for name in folder.entries("summary"):
+    for name in summary_names(folder):
         remove(folder, name)

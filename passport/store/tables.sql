@@ -48,3 +48,10 @@ CREATE TABLE findings_schema (
     recorded_at TIMESTAMPTZ, device_id VARCHAR, node VARCHAR, kind VARCHAR, kernel_class VARCHAR,
     found_at TIMESTAMPTZ, since TIMESTAMPTZ, ratio DOUBLE, cause VARCHAR, evidence VARCHAR[], active BOOLEAN
 );
+
+CREATE TABLE baselines_schema (
+    device_id VARCHAR, op VARCHAR, dtype VARCHAR, size BIGINT, m BIGINT, k BIGINT, n BIGINT,
+    backend VARCHAR, kernel VARCHAR, revision VARCHAR, threads INTEGER,
+    "count" INTEGER, level FLOAT, squares FLOAT, jitter FLOAT, "last" FLOAT, slow INTEGER, fast INTEGER, wrong INTEGER,
+    last_at DOUBLE, normal_at DOUBLE, since DOUBLE, accepted_at DOUBLE
+);

@@ -11,17 +11,20 @@ import pyarrow.parquet as pq
 
 from passport.model.errors import StoreError
 from passport.model.records import Passport, Sweep
+from passport.store import checksums
 from passport.store.encode import parquet, passport_table, schema, table_of, unnested
 from passport.store.folder import SUFFIX, Folder
 from passport.store.layout import (
     BATCH_TABLES,
     MARKER,
     OPEN_SWEEP,
+    SPARES,
     DamageError,
     check_format,
     incoming_names,
     new_name,
     published_name,
+    stems,
 )
 
 
@@ -35,7 +38,17 @@ def append(folder: Folder, logs: Mapping[str, Iterable[Mapping[str, Any]]]) -> N
     tables = {name: table for name, rows in logs.items() if len(table := table_of(name, rows))}
     if tables:
         create(folder)
-        folder.write({published_name(n, new_name()): parquet(t, compact=True) for n, t in tables.items()})
+        files = {published_name(n, new_name()): parquet(t, compact=True) for n, t in tables.items()}
+        spares = {f"{SPARES}/{name}": data for name, data in files.items() if name.startswith("verdicts/")}
+        folder.write(files | spares)
+
+
+def add_spares(folder: Folder) -> None:
+    """For the files of verdicts that have none, unless they are damaged."""
+    for stem in sorted(set(stems(folder, "verdicts")).difference(stems(folder, f"{SPARES}/verdicts"))):
+        name = published_name("verdicts", stem)
+        with contextlib.suppress(DamageError):
+            folder.write({f"{SPARES}/{name}": parquet(read_file(folder, name), compact=True)})
 
 
 def sweeps_table(sweeps: Iterable[Sweep], batch: str) -> pa.Table:
@@ -57,8 +70,9 @@ def publish(folder: Folder, batch: str, passports: list[pa.Table], sweeps: pa.Ta
 def read_file(folder: Folder, name: str) -> pa.Table:
     """Whole, with its checksums verified."""
     (path,) = folder.local([name])
+    checksums.verify(folder, [name], [path])
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        with pq.ParquetFile(path) as file:
             return file.read(use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise DamageError(f"{folder}/{name}", str(error)) from error

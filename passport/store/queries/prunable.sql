@@ -1,12 +1,16 @@
 -- The batches that ended over $1 seconds ago, and whether a device that is still in use has its newest
--- measurement of a reference problem, or its newest passport, there.
+-- measurement of a reference problem, its newest passport, or the evidence of a fault there.
 WITH kept AS (SELECT device_id FROM standing WHERE usable OR state = 'quarantined'),
 needed AS (
     SELECT sweep_id FROM on_reference SEMI JOIN kept USING (device_id)
     QUALIFY measured_at = max(measured_at) OVER (PARTITION BY device_id, kernel_class)
     UNION
     SELECT arg_max(sweep_id, measured_at) FROM landmarks SEMI JOIN kept USING (device_id)
-    GROUP BY device_id, ok_cells > 0, ray_node_id IS NULL
+    GROUP BY device_id, ok_cells > 0, ray_node_id IS NULL, cores, cpu_quota
+    UNION
+    SELECT sweep_id FROM landmarks SEMI JOIN kept USING (device_id)
+    QUALIFY status <> 'not_probed'
+        AND measured_at > coalesce(max(measured_at) FILTER (status = 'ok' AND NOT shared) OVER (PARTITION BY device_id), '-infinity')
 )
 SELECT batch, bool_or(sweep_id IN (FROM needed)) AS is_needed
 FROM stored_sweeps

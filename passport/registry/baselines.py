@@ -1,0 +1,49 @@
+"""What is normal for each series, kept for good where the sweeps that showed it are not.
+
+A reading that is not newer than its track changes nothing, so all stored sweeps may be replayed over these.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from passport.drift import tracks as tracking
+from passport.store import writer
+from passport.store.database import Database
+from passport.store.encode import parquet, schema
+from passport.store.layout import BASELINES, new_name, published_name
+
+# Spelled out, since a track's key is a hash that depends on the version of DuckDB.
+_SERIES = "device_id, op, dtype, size, m, k, n, backend, kernel, revision, threads"
+_FIELDS = (tracking.TRACK.names or ())[1:]
+
+
+def structured(cursor: Any, dtype: np.dtype[Any]) -> Any:
+    columns = cursor.fetchnumpy()
+    rows = np.empty(len(columns["key"]), dtype)
+    for name in dtype.names or ():
+        rows[name] = columns[name]
+    return rows
+
+
+def load(database: Database) -> Any:
+    """Two prunes at once may each have left a file."""
+    newest = "QUALIFY 1 = row_number() OVER (PARTITION BY key ORDER BY last_at DESC)"
+    fields = ", ".join(f'"{name}"' for name in _FIELDS)
+    query = f"SELECT series_key(r) AS key, {fields} FROM stored_baselines AS r {newest}"
+    return structured(database.run(query), tracking.TRACK)
+
+
+def keep(database: Database, tracks: Any) -> None:
+    """In the place of those kept so far, which `tracks` must take in."""
+    known = f"SELECT {_SERIES} FROM cells UNION SELECT {_SERIES} FROM stored_baselines"
+    series = database.table(f"SELECT *, series_key(r) AS key FROM ({known}) AS r")
+    places = tracking.find(tracks, series["key"].to_numpy())
+    series, rows = series.drop_columns("key").filter(pa.array(places >= 0)), tracks[places[places >= 0]]
+    for name in _FIELDS:
+        series = series.append_column(name, pa.array(np.ascontiguousarray(rows[name])))
+    writer.create(database.folder)
+    data = parquet(series.cast(schema(BASELINES)), compact=True)
+    database.folder.write({published_name(BASELINES, new_name()): data})
+    database.folder.delete(published_name(BASELINES, stem) for stem in database.listing.baselines)
