@@ -18,10 +18,12 @@ from passport.model.errors import ClusterError, UsageError, one_line
 from passport.model.settings import setting
 
 _KNOCK_S = 3
-_TOKEN_ADVICE = (
-    "its token is missing or wrong. Set RAY_AUTH_TOKEN, or copy the head's ~/.ray/auth_token to this machine"
-)
+_REFUSAL_CHARS = 1000  # Ray's advice comes at the end of its message
 _connecting = threading.Lock()
+
+
+class UnreachableError(ClusterError):
+    """No cluster answers at an address."""
 
 
 def connect(address: str | None = None, *, quiet: bool = False) -> None:
@@ -40,12 +42,11 @@ def connect(address: str | None = None, *, quiet: bool = False) -> None:
             _start_embedded(options)
             return
         if address != "auto" and (silence := knock(address)):
-            raise ClusterError(f"cannot reach a Ray cluster at {address}: {silence}")
+            raise UnreachableError(f"cannot reach a Ray cluster at {address}: {silence}")
         try:
             ray.init(address=address, **options)
         except Exception as error:
-            refused = "token" in str(error).lower() or "authentication" in str(error).lower()
-            cause = _TOKEN_ADVICE if refused else one_line(error)
+            cause = " ".join(str(error).split())[:_REFUSAL_CHARS] or type(error).__name__
             raise ClusterError(f"cannot join the Ray cluster at {address}: {cause}") from error
 
 

@@ -44,11 +44,8 @@ def doctor(
                 service = stack.enter_context(cluster_head(store, address))
                 found += diagnosis.of_nodes()
             except PassportError as error:
-                advice = (
-                    None
-                    if "token" in str(error)
-                    else "check the address, and that `ray start --head` runs there"
-                )
+                silent = isinstance(error, connect.UnreachableError)  # a refusal brings its own advice
+                advice = "check the address, and that `ray start --head` runs there" if silent else None
                 found.append(diagnosis.Diagnosis("cluster", "fault", str(error), advice))
         else:
             found.append(
