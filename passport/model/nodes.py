@@ -10,17 +10,32 @@ from passport.model.records import Device, DeviceReport, Passport, Record
 SUFFIX_MARK = "~"
 
 
+def _suffix(ray_node_id: str) -> str:
+    return SUFFIX_MARK + ray_node_id[:8]
+
+
+def is_namesake(passport: Passport, device: Device) -> bool:
+    """Whether a device's id lasts only as long as its Ray node. A GPU's own UUID outlasts any name."""
+    # By the name too: a passport that is rebuilt from a GPU's row has lost the flag.
+    shared_name = passport.namesake or passport.node.endswith(_suffix(passport.ray_node_id or "?"))
+    return shared_name and (device.device_kind == "cpu" or SUFFIX_MARK in device.device_id)
+
+
 class Node(Record):
     """A node as it describes itself, with the devices that Ray may hand out there."""
 
     name: str
     ray_node_id: str
     address: str = ""
-    namesake: bool = False
     labels: dict[str, str] = {}
     devices: tuple[Device, ...]
     gpu_tokens: dict[str, int] = {}  # what Ray calls a GPU -> its place in `devices`
     faults: tuple[str, ...] = ()
+
+    @property
+    def namesake(self) -> bool:
+        """Whether `name_apart` had to tell it from another node."""
+        return self.name.endswith(_suffix(self.ray_node_id))
 
     @property
     def aliases(self) -> set[str]:
@@ -45,11 +60,11 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
     """
     nodes = list(nodes)
     everyone = [*nodes, *beside]
-    names = Counter(node.name.partition(SUFFIX_MARK)[0] if node.namesake else node.name for node in everyone)
+    names = Counter(node.name.removesuffix(_suffix(node.ray_node_id)) for node in everyone)
     ids = Counter(device.device_id for node in everyone for device in node.devices)
 
     def rename(node: Node) -> Node:
-        suffix, namesake = SUFFIX_MARK + node.ray_node_id[:8], names[node.name] > 1
+        suffix, namesake = _suffix(node.ray_node_id), names[node.name] > 1
         name = node.name + suffix * namesake
 
         def new_id(device: Device) -> str:
@@ -58,7 +73,7 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
             return device.device_id + suffix * (ids[device.device_id] > 1)
 
         devices = tuple(device.model_copy(update={"device_id": new_id(device)}) for device in node.devices)
-        return node.model_copy(update={"name": name, "namesake": namesake, "devices": devices})
+        return node.model_copy(update={"name": name, "devices": devices})
 
     return [rename(node) for node in nodes]
 

@@ -16,7 +16,6 @@ def last_description(store: Store, ray_node_id: str) -> Node | None:
     return Node(
         name=rows[0]["node"],
         ray_node_id=ray_node_id,
-        namesake=rows[0]["namesake"],
         labels=rows[0]["labels"],
         devices=tuple(record_of(Device, row) for row in rows),
     )

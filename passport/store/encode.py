@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from passport.model.classes import Problem
+from passport.model.nodes import is_namesake
 from passport.model.records import Cell, Measurement, Passport
 from passport.store import checksums
 from passport.store.database import connect
@@ -47,6 +48,7 @@ def passport_table(passport: Passport, measured_at: datetime) -> pa.Table:
                 **vars(report.bandwidths),
                 **vars(report.health),
                 "measured_at": measured_at,
+                "namesake": is_namesake(passport, report.device),
                 "shared": any(m.shared for m in report.measurements),
                 "ok_cells": sum(m.status == "ok" for m in report.measurements),
             }
