@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # cuda12 or cuda13, as the NVIDIA driver says; empty without one.
-EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/cuda\1/p')
+EXTRAS ?= $(shell timeout 60 nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: 12.*/cuda12/p; s/.*CUDA (UMD )?Version: 1[3-9].*/cuda13/p')
 BIN := .venv/bin
 OLDEST := .venv/oldest
 comma := ,

@@ -25,7 +25,8 @@ setup_commands:
   - python3 -m venv ~/passport-env
   - grep -qs passport-env ~/.bashrc || echo 'export PATH=~/passport-env/bin:$PATH' >> ~/.bashrc
   - >-
-    cuda=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/[cuda\1]/p');
+    cuda=$(timeout 60 nvidia-smi 2>/dev/null |
+    sed -nE 's/.*CUDA (UMD )?Version: 12.*/[cuda12]/p; s/.*CUDA (UMD )?Version: 1[3-9].*/[cuda13]/p');
     ~/passport-env/bin/pip install -q "$HOME/passport$cuda" 'ray[default]'
 
 # To restart a running cluster with `ray up`, put `ray stop` first in both lists. It ends every Ray on a host.

@@ -6,4 +6,5 @@ COPY pyproject.toml README.md /src/
 COPY passport /src/passport
 COPY kernels /src/kernels
 COPY cluster /src/cluster
-RUN pip install --no-cache-dir '/src[cuda12]' 'ray[default,client]'
+# The same version as `rayVersion` in cluster.yaml.
+RUN pip install --no-cache-dir '/src[cuda12]' 'ray[default,client]==2.61.0'

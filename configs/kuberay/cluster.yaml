@@ -1,4 +1,5 @@
-# A cluster whose passports outlive it, in S3. Set the image, the store and the region, then:
+# A cluster whose passports outlive it, in S3. It needs KubeRay 1.5.1 or later.
+# Set the image, the store and the region, then:
 #
 #   kubectl create secret generic passport-s3 --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 #   kubectl apply -f configs/kuberay/cluster.yaml
@@ -15,6 +16,11 @@ kind: RayCluster
 metadata:
   name: passport
 spec:
+  rayVersion: "2.61.0"  # the image's
+  # KubeRay makes a token, keeps it in a Secret with the cluster's name, and gives it to Ray's containers.
+  authOptions:
+    mode: token
+  enableInTreeAutoscaling: true
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
@@ -31,7 +37,7 @@ spec:
   workerGroupSpecs:
     - groupName: gpu
       replicas: 2
-      minReplicas: 0
+      minReplicas: 0  # a sweep measures only the pods that are up, and starts none
       maxReplicas: 8
       rayStartParams: {}
       template:

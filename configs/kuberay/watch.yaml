@@ -16,6 +16,12 @@ spec:
           image: ray-passport:latest
           # With no --store, it uses the head's.
           command: [passport, watch, --every, 1h, --address, "ray://passport-head-svc:10001"]
+          # KubeRay gives the token only to the cluster's own pods.
+          env:
+            - {name: RAY_AUTH_MODE, value: token}
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: passport, key: auth_token}
         - name: serve
           image: ray-passport:latest
           command: [passport, serve, --listen, "0.0.0.0:9464"]
