@@ -1,13 +1,20 @@
-"""Discovering and watching NVIDIA GPUs through NVML, which opens no CUDA context and so disturbs nobody."""
+"""Discovering and watching NVIDIA GPUs through NVML, which opens no CUDA context and so disturbs nobody.
+
+Every question has a deadline. `discover` reports a missed one as a fault; the others raise DriverHangError.
+"""
 
 import ctypes
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml as nvml
 
+from passport.kernels.driver import DriverCall, DriverHangError
 from passport.model.records import Device, Health
 
 _THROTTLES = {
@@ -21,6 +28,10 @@ _THROTTLES = {
 }
 _BUSY_PERCENT = 10
 _NO_GPU = (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_MPS_SERVER = "nvidia-cuda-mps-server"
+_PROC = Path("/proc")
+
+T = TypeVar("T")
 
 
 class Inventory(NamedTuple):
@@ -41,11 +52,26 @@ def _handle(device_id: str) -> Any:
     return nvml.nvmlDeviceGetHandleByUUID(device_id.partition("~")[0])
 
 
+def _about(device_id: str, question: Callable[[Any], T]) -> T | None:
+    """Put a question to a GPU's handle. None if the driver does not know that GPU."""
+
+    def ask() -> T | None:
+        gpu = _ask(_handle, device_id)
+        return None if gpu is None else question(gpu)
+
+    return DriverCall(device_id, ask).result()
+
+
 def by_token(visible: Sequence[Device]) -> dict[str, Device]:
-    """By the words of CUDA_VISIBLE_DEVICES, which are also Ray's names for them."""
+    """By Ray's names for them: the parts of CUDA_VISIBLE_DEVICES, with any spaces left in."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    tokens = map(str.strip, wanted.split(",")) if wanted else map(str, range(len(visible)))
+    tokens = wanted.split(",") if wanted else map(str, range(len(visible)))
     return dict(zip(tokens, visible, strict=False))
+
+
+def confine_to(token: str) -> None:
+    """Show CUDA only the GPU that Ray gave this process. Ray can be told not to do so itself."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = token.strip()
 
 
 def discover() -> Inventory:
@@ -54,26 +80,64 @@ def discover() -> Inventory:
     if wanted is not None and wanted.strip() in ("", "-1", "NoDevFiles"):
         return Inventory([], [])
     try:
-        nvml.nvmlInit()
-        count = nvml.nvmlDeviceGetCount()
+        count = DriverCall("its GPUs", _count).result()
     except nvml.NVMLError as error:
         return Inventory([], [] if error.value in _NO_GPU else [f"NVML does not start: {error}"])
-    cards, slices, faults = [], [], []
-    for index in range(count):
+    except DriverHangError as error:
+        return Inventory([], [str(error)])
+    cards, slices, faults = _survey(count)
+    # CUDA puts the fastest card first. Among equal cards that is NVML's order too.
+    if len({card.device_model for card in cards}) > 1 and "MIG-" not in (wanted or ""):
         try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            parts = [_describe(part, handle) for part in _mig_slices(handle)]
-            slices += parts
-            # CUDA's index gives the first slice.
-            cards.append(parts[0] if parts else _describe(handle, handle))
+            buses = DriverCall("the order of its GPUs", _cuda_buses).result()
+        except DriverHangError as error:
+            return Inventory([], [*faults, str(error)])
+        if buses is not None:
+            by_bus = {card.pci_bus_id: card for card in cards}
+            # Leaving a card out would give its number to the next.
+            return Inventory([by_bus[bus] for bus in takewhile(by_bus.__contains__, buses)], faults)
+    return Inventory(select_visible(cards, slices, wanted), faults)
+
+
+def _count() -> int:
+    nvml.nvmlInit()
+    return nvml.nvmlDeviceGetCount()
+
+
+def _survey(count: int) -> tuple[list[Device], list[Device], list[str]]:
+    """The cards, all MIG slices, and the faults. Cards are asked at once, so that hangs do not add up."""
+    told: list[list[Device]] = [[] for _ in range(count)]
+    calls = [DriverCall(f"GPU {i}", partial(_read_card, i, told[i])) for i in range(count)]
+    cards, slices, faults = [], [], []
+    for index, call in enumerate(calls):
+        try:
+            call.result()
         except nvml.NVMLError as error:
             faults.append(f"GPU {index} does not answer: {error}")
-    # CUDA puts the fastest card first. Among equal cards that is NVML's order too.
-    if len({card.device_model for card in cards}) > 1 and (buses := _cuda_buses()) is not None:
-        by_bus = {card.pci_bus_id: card for card in cards}
-        if wanted is None or "MIG-" not in wanted:
-            return Inventory([by_bus[bus] for bus in buses if bus in by_bus], faults)
-    return Inventory(select_visible(cards, slices, wanted), faults)
+            continue
+        except DriverHangError as error:
+            faults.append(str(error))
+            if not told[index]:  # the cards after it would be taken for their neighbours
+                faults[-1] += ", so the GPUs after it are left out too" * (index + 1 < count)
+                break
+        cards.append(told[index][0])  # CUDA's index gives the first slice
+        slices += [part for part in told[index] if part.device_id.startswith("MIG-")]
+    return cards, slices, faults
+
+
+def _read_card(index: int, told: list[Device]) -> None:
+    """Fills `told` with the card or its slices. Names come first, so that a later hang has a device."""
+    card = nvml.nvmlDeviceGetHandleByIndex(index)
+    parts = _mig_slices(card) or [card]
+    told[:] = [
+        Device(
+            device_id=nvml.nvmlDeviceGetUUID(part),
+            device_kind="gpu",
+            device_model=nvml.nvmlDeviceGetName(part),
+        )
+        for part in parts
+    ]
+    told[:] = [_describe(named, part, card) for named, part in zip(told, parts, strict=True)]
 
 
 def select_visible(cards: Sequence[Device], slices: Sequence[Device], wanted: str | None) -> list[Device]:
@@ -99,13 +163,11 @@ def _mig_slices(card: Any) -> list[Any]:
     return [part for i in slots if (part := _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, i))]
 
 
-def _describe(handle: Any, card: Any) -> Device:
+def _describe(named: Device, handle: Any, card: Any) -> Device:
     capability = _ask(nvml.nvmlDeviceGetCudaComputeCapability, card)
     memory, pci = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetPciInfo, card)
     return Device(
-        device_id=nvml.nvmlDeviceGetUUID(handle),
-        device_kind="gpu",
-        device_model=nvml.nvmlDeviceGetName(handle),
+        **named.model_dump(exclude_unset=True),
         memory_bytes=memory.total if memory else None,
         compute_capability=capability[0] + capability[1] / 10 if capability else None,
         pci_bus_id=_bus(pci.busId) if pci else None,
@@ -134,13 +196,15 @@ def _cuda_buses() -> list[str] | None:
 
 def cuda_version() -> int | None:
     """The newest major version of CUDA that the driver runs."""
-    return (_ask(nvml.nvmlSystemGetCudaDriverVersion) or 0) // 1000 or None
+    version = DriverCall("its version", partial(_ask, nvml.nvmlSystemGetCudaDriverVersion)).result()
+    return (version or 0) // 1000 or None
 
 
 def health(device_id: str) -> Health:
-    gpu = _ask(_handle, device_id)
-    if gpu is None:
-        return Health()
+    return _about(device_id, _health) or Health()
+
+
+def _health(gpu: Any) -> Health:
     throttles = _ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu)
     power, limit = _ask(nvml.nvmlDeviceGetPowerUsage, gpu), _ask(nvml.nvmlDeviceGetEnforcedPowerLimit, gpu)
     rows = _ask(nvml.nvmlDeviceGetRemappedRows, gpu)
@@ -166,10 +230,47 @@ def health(device_id: str) -> Health:
     )
 
 
-def processes(device_id: str) -> list[int]:
-    """Who holds a CUDA context there. In a container the ids may be the host's, so prefer to count them."""
-    gpu = _ask(_handle, device_id)
-    return [p.pid for p in (gpu and _ask(nvml.nvmlDeviceGetComputeRunningProcesses, gpu)) or ()]
+def processes(device_id: str, excused: Collection[int] = ()) -> list[int]:
+    """Who holds a CUDA context there, but for the MPS server and the `excused` processes of this machine.
+
+    In a container the ids may be the host's, so prefer to count them.
+    """
+    return _about(device_id, partial(_others, excused)) or []
+
+
+def _others(excused: Collection[int], gpu: Any) -> list[int]:
+    users = _users(gpu)
+    others = [pid for pid in users if pid not in excused]
+    if others and (unlisted := set(excused) - set(users)):
+        # One of ours that has a context, yet is not listed, must be listed under the host's id for it.
+        minor = _ask(nvml.nvmlDeviceGetMinorNumber, gpu)
+        disguised = sum(bool(_has_context(pid, minor)) for pid in unlisted)
+        for pid in [pid for pid in others if _has_context(pid, minor) is False][:disguised]:
+            others.remove(pid)
+    return others
+
+
+def _users(gpu: Any) -> list[int]:
+    """The server of MPS, NVIDIA's Multi-Process Service, holds a context but only works for its clients."""
+    listed = [p.pid for p in _ask(nvml.nvmlDeviceGetComputeRunningProcesses, gpu) or ()]
+    clients = [p.pid for p in _ask(nvml.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or ()]
+    names = {pid: _ask(nvml.nvmlSystemGetProcessName, pid) for pid in listed if pid not in clients}
+    servers = [pid for pid, name in names.items() if name and _MPS_SERVER in name]
+    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    if not servers and (clients or os.path.exists(f"{pipes}/control")):
+        servers = [pid for pid, name in names.items() if not name][:1]  # a container cannot read its name
+    return [pid for pid in listed if pid not in servers] + [pid for pid in clients if pid not in listed]
+
+
+def _has_context(pid: int, minor: int | None) -> bool | None:
+    """Whether a process maps the device files of a context on /dev/nvidia`minor`. None if that is hidden."""
+    try:
+        mapped = set((_PROC / str(pid) / "maps").read_text("utf-8", "replace").split())
+    except PermissionError:
+        return None
+    except OSError:
+        return False
+    return "/dev/nvidia-uvm" in mapped and (minor is None or f"/dev/nvidia{minor}" in mapped)
 
 
 def outside_use(device_id: str, excused: Collection[int] = (), patience_s: float = 1.5) -> str | None:
@@ -179,10 +280,9 @@ def outside_use(device_id: str, excused: Collection[int] = (), patience_s: float
     """
     give_up = time.monotonic() + patience_s
     while True:
-        gpu = _ask(_handle, device_id)
-        rates = gpu and _ask(nvml.nvmlDeviceGetUtilizationRates, gpu)
+        rates = _about(device_id, partial(_ask, nvml.nvmlDeviceGetUtilizationRates))
         evidence = None
-        if others := [pid for pid in processes(device_id) if pid not in excused]:
+        if others := processes(device_id, excused):
             evidence = f"in use outside Ray by process {', '.join(map(str, others))}"
         elif rates and rates.gpu >= _BUSY_PERCENT:
             evidence = f"in use outside Ray: {rates.gpu}% utilisation"

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from passport.kernels import gpus, host
+from passport.kernels.driver import DriverHangError
 
 _NEEDED = ("numpy", "scipy", "numba", "threadpoolctl")
 _LISTED = (*_NEEDED, "ray", "pydantic", "pyarrow", "duckdb")
@@ -26,11 +27,14 @@ def inspect() -> Setup:
         (f"{name} is not installed", f"pip install {name}") for name in _NEEDED if not find_spec(name)
     ]
     found, faults = gpus.discover()
-    problems += [(fault, "reload the NVIDIA driver, or reboot; `nvidia-smi` must work") for fault in faults]
     if found:
         builds = sorted(name for name in installed if name == "cupy" or name.startswith("cupy-cuda"))
         versions |= {name: installed[name] for name in builds} | {"driver": found[0].driver_version or ""}
-        problems += cupy_problems(builds, gpus.cuda_version())
+        try:
+            problems += cupy_problems(builds, gpus.cuda_version())
+        except DriverHangError as error:
+            faults.append(str(error))
+    problems += [(fault, "reload the NVIDIA driver, or reboot; `nvidia-smi` must work") for fault in faults]
     return Setup(host.node_name(), versions, problems)
 
 

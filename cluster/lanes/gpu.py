@@ -19,6 +19,9 @@ from passport.cluster.tasks.messages import Batch, Call, Program, Receipt
 from passport.cluster.tasks.values import Packer
 from passport.kernels import gpus
 from passport.kernels.cuda.backend import import_cupy
+from passport.kernels.driver import DriverCall, DriverHangError
+
+_OPENING_S = 120  # a context takes seconds to open, and far longer on a crowded node
 
 
 class GpuLane(CpuLane):
@@ -33,8 +36,15 @@ class GpuLane(CpuLane):
         """`gpu_ids` maps Ray's names for the node's GPUs to ours."""
         super().__init__(relay_prefix)
         self._token = str(ray.get_gpu_ids()[0])
-        self._outsider = None if share else gpus.outside_use(gpu_ids[self._token], excused)
-        cupy = import_cupy() if not self._outsider and find_spec("cupy") else None
+        gpus.confine_to(self._token)
+        device_id, cupy = gpu_ids[self._token], None
+        try:
+            self._obstacle = None if share else gpus.outside_use(device_id, excused)
+            if not self._obstacle and find_spec("cupy"):
+                cupy = import_cupy()
+                DriverCall(device_id, cupy.cuda.runtime.memGetInfo, _OPENING_S).result()
+        except DriverHangError as error:
+            self._obstacle, cupy = str(error), None
         self._values = GpuValues(cupy, copy_threads)
         if cupy:
             from passport.cluster.lanes.numpy_rules import NumpyRules  # like CuPy, it needs NumPy 2
@@ -48,7 +58,7 @@ class GpuLane(CpuLane):
         self._computer = ThreadPoolExecutor(1, "passport-compute")
 
     def hello(self) -> tuple[int, str | None, str | None]:
-        return os.getpid(), self._token, self._outsider
+        return os.getpid(), self._token, self._obstacle
 
     def prepare(self, batch: Batch) -> Receipt | None:
         return self._computer.submit(super().prepare, batch).result()

@@ -15,6 +15,7 @@ from passport.cluster.runtime.remote import Remote, fetch_all
 from passport.cluster.tasks.outlines import likeness
 from passport.cluster.tasks.values import Packed
 from passport.kernels import gpus, software
+from passport.kernels.driver import DriverHangError
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
 
@@ -55,16 +56,20 @@ class Inspector:
         return pulse
 
     def strangers(self, lanes: dict[str, int | None], excused: Collection[int]) -> dict[str, bool]:
-        """For each GPU, given with our lane's process: whether anyone else holds a context there."""
+        """For each GPU, given with our lane's process: whether anyone else holds a context there.
+
+        One that does not answer is left out, so that it is not taken for free.
+        """
         found = {}
         for device_id, lane in lanes.items():
-            users = [pid for pid in gpus.processes(device_id) if pid not in excused]
-            if lane and len(users) > 1:
-                with contextlib.suppress(psutil.Error):
-                    children = {child.pid for child in psutil.Process(lane).children(recursive=True)}
-                    users = [pid for pid in users if pid not in children]
-            # Counted, since in a container the driver may know the lane by another number.
-            found[device_id] = len(users) > bool(lane)
+            with contextlib.suppress(DriverHangError):
+                users = gpus.processes(device_id, excused)
+                if lane and len(users) > 1:
+                    with contextlib.suppress(psutil.Error):
+                        children = [child.pid for child in psutil.Process(lane).children(recursive=True)]
+                        users = gpus.processes(device_id, [*excused, *children])
+                # Counted, since in a container the driver may know the lane by another number.
+                found[device_id] = len(users) > bool(lane)
         return found
 
     def likenesses(self, refs: list[Any]) -> list[Packed | None]:

@@ -65,9 +65,10 @@ def _held_gpus(in_ray: bool) -> gpus.Inventory:
     ray = sys.modules["ray"] if in_ray else None
     if ray is None or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
         return gpus.discover()
-    tokens = set(map(str, ray.get_gpu_ids()))
+    tokens = {str(token).strip() for token in ray.get_gpu_ids()}
     visible, faults = gpus.discover() if tokens else ([], [])
-    return gpus.Inventory([gpu for token, gpu in gpus.by_token(visible).items() if token in tokens], faults)
+    held = [gpu for token, gpu in gpus.by_token(visible).items() if token.strip() in tokens]
+    return gpus.Inventory(held, faults)
 
 
 def _service(stack: ExitStack, store: Any, address: str | None, in_ray: bool) -> Any:

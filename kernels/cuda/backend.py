@@ -16,6 +16,7 @@ from passport.kernels.cuda.program import Program
 from passport.kernels.declare import DECLARED
 from passport.kernels.timing import median_time, wall_time
 from passport.kernels.workloads import Array
+from passport.model.errors import PassportError
 from passport.model.records import Bandwidths, Device, DeviceKind
 from passport.model.scratch import scratch_path
 
@@ -39,6 +40,8 @@ class CudaSession:
         self._cupy = cupy = import_cupy()
         cards = [cupy.cuda.Device(index) for index in range(cupy.cuda.runtime.getDeviceCount())]
         matching = [card for card in cards if card.pci_bus_id.lower() == device.pci_bus_id]
+        if not matching and len(cards) > 1:  # a guess could record one card's speed as another's
+            raise PassportError(f"CUDA shows {len(cards)} GPUs, but none at the bus of {device.device_id}")
         (matching or cards)[0].use()
         self._events = cupy.cuda.Event(), cupy.cuda.Event()
         self._queueing_s: dict[Run, float] = {}  # the host's time to launch one run

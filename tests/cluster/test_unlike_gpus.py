@@ -9,15 +9,32 @@ from passport.kernels import gpus
 from tests.clusters import ROOT, Cluster
 from tests.panels import TINY
 
+pytestmark = pytest.mark.skipif(bool(gpus.discover().visible), reason="the real driver would answer too")
+STAND_IN = {"PYTHONPATH": str(ROOT / "tests/plugins/nvml")}
 
-@pytest.mark.skipif(bool(gpus.discover().visible), reason="the real driver would answer too")
-def test_a_task_gets_the_very_gpu_that_was_chosen(store):
+
+@pytest.mark.parametrize(
+    "environment",
+    [{}, {"CUDA_VISIBLE_DEVICES": " 0, 1, 2", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}],
+    ids=["plain", "spaces, and Ray hides no GPU"],
+)
+def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
     task = passport.task(devices=("cpu", "gpu"), arrays="numpy")(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
     with Cluster() as cluster:
-        cluster.add("box", gpus=3, env={"PYTHONPATH": str(ROOT / "tests/plugins/nvml")})
+        cluster.add("box", gpus=3, env=STAND_IN | environment)
         cluster.connect()
         assert {trouble.status for trouble in passport.sweep(TINY, store=store).troubles} == {"not_probed"}
         with passport.Fleet(store=store, exclude="GPU-0") as fleet:
             for device, seen in (("GPU-2", "2"), ("GPU-1", "1"), ("box", "")):
                 future = fleet.submit(task.options(device=device))
                 assert future.result(60) == seen and future.placement.device_id.startswith(device)
+
+
+def test_a_sweep_names_the_gpu_that_hangs(store):
+    with Cluster() as cluster:
+        cluster.add("box", gpus=2, env=STAND_IN | {"STAND_IN_HANGS": "nvmlDeviceGetUtilizationRates:GPU-1"})
+        cluster.connect()
+        passport.sweep(TINY, store=store)
+    rows = {row["device_id"]: row for row in store.records("FROM passports WHERE device_kind = 'gpu'")}
+    assert (rows["GPU-0"]["status"], rows["GPU-1"]["status"]) == ("not_probed", "timeout")
+    assert "driver gave no answer" in rows["GPU-1"]["reason"]

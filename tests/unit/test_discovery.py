@@ -147,7 +147,8 @@ def test_a_lost_card_costs_no_other(nvml):
     [(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "mismatch"), (lambda: time.sleep(1), "no answer")],
 )
 def test_a_broken_driver_does_not_cost_the_cpu(nvml, monkeypatch, fault, cause):
-    monkeypatch.setattr(describe, "_NVML_PATIENCE_S", 0.1)
+    monkeypatch.setattr("passport.kernels.driver.PATIENCE_S", 0.1)
+    monkeypatch.setattr("passport.kernels.driver._overdue", {})
     nvml.answer(Init=fault)
     node = described()
     assert [d.device_kind for d in node.devices] == ["cpu"] and cause in node.faults[0]

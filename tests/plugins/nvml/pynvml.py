@@ -1,4 +1,10 @@
-"""Stands in for NVML on a node with three cards of two models, which tell only their names."""
+"""Stands in for NVML on a node with three cards of two models, which tell only their names.
+
+With STAND_IN_HANGS=FUNCTION:HANDLE, that call never returns.
+"""
+
+import os
+import threading
 
 NVML_ERROR_LIBRARY_NOT_FOUND = NVML_ERROR_DRIVER_NOT_LOADED = -1
 
@@ -24,4 +30,16 @@ _ANSWERS = {
 def __getattr__(name):
     if not name.lower().startswith("nvml"):
         raise AttributeError(name)
-    return _ANSWERS.get(name, _unsupported)
+
+    def call(*arguments):
+        if arguments and os.environ.get("STAND_IN_HANGS") == f"{name}:{arguments[0]}":
+            threading.Event().wait()
+        return _ANSWERS.get(name, _unsupported)(*arguments)
+
+    return call
+
+
+if "STAND_IN_HANGS" in os.environ:
+    from passport.kernels import driver
+
+    driver.PATIENCE_S = 2
