@@ -11,6 +11,7 @@ import pynvml
 import pytest
 import yaml
 
+from passport.cluster.lanes import gpu as gpu_lane
 from passport.cluster.nodes.inspector import Inspector
 from passport.cluster.probing.prober import DeviceProber
 from passport.kernels import driver, gpus, software, subprocess_probe
@@ -88,6 +89,19 @@ def test_a_hung_gpu_strands_one_thread_and_may_recover(nvml, hang):
     assert Inspector.strangers(None, lanes, ()) == {"GPU-b1": False}
     hang.over.set()
     eventually(lambda: len(Inspector.strangers(None, lanes, ())) == 2)
+
+
+@pytest.mark.parametrize("share", [False, True], ids=["in NVML", "in CUDA"])
+def test_a_lane_stays_off_a_gpu_that_hangs(nvml, hang, monkeypatch, share):
+    nvml.answer(DeviceGetHandleByUUID=hang(None, str))
+    cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(memGetInfo=hang(None, tuple))))
+    monkeypatch.setattr(gpu_lane, "find_spec", bool)
+    monkeypatch.setattr(gpu_lane, "import_cupy", lambda: cupy)
+    monkeypatch.setattr(gpu_lane, "_OPENING_S", 0.2)
+    monkeypatch.setattr(gpu_lane.CpuLane, "__init__", lambda *arguments: None)
+    monkeypatch.setattr("ray.get_gpu_ids", lambda: [0])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert "no answer about GPU-a1" in gpu_lane.GpuLane("", {"0": "GPU-a1"}, share, (), 1).hello()[2]
 
 
 def test_a_probe_that_cannot_be_killed_is_left_behind(nvml, monkeypatch, tmp_path):
