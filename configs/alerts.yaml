@@ -13,6 +13,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.device_id }} on {{ $labels.node }} gets no work until `passport release`."
+      - alert: PassportDeviceFailing
+        expr: passport_device_state{state="failing"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.device_id }} on {{ $labels.node }} fails its probes. `passport drift` has the error."
       - alert: PassportGpuVanished
         expr: passport_finding{kind="vanished"} == 1
         labels: {severity: critical}

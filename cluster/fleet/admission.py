@@ -50,7 +50,8 @@ class Admission:
         node, excluded = described.node, self.excluded(described.node)
         states = (_state(stored.get(d.device_id)) for d in node.devices if d.device_id not in excluded)
         # A GPU that cannot be probed must not cost every Fleet a sweep.
-        wanted = {"missing"} | ({"unmeasured"} if described.has_cupy or not node.gpu_tokens else set())
+        can_probe = described.has_cupy or not node.gpu_tokens
+        wanted = {"missing", "failing"} | ({"unmeasured"} if can_probe else set())
         return bool(wanted.intersection(states))
 
     def probe_new(self, nodes: list[Node]) -> None:

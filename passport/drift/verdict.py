@@ -36,6 +36,8 @@ class Standing(NamedTuple):
     capacity: float | None  # usable cores
     most_capacity: float | None  # since it was last accepted
     capacity_since: float
+    failure: str | None = None  # the error, if its last three probes measured nothing
+    failing_since: float = 0.0
 
 
 class Finding(NamedTuple):
@@ -82,6 +84,8 @@ def _verdict(device: Standing, signal: Signal, with_fleet: bool) -> Verdict:
         return Verdict(device.state, [whole("vanished" if vanished else "missing", device.last_seen)] * alarm)
 
     findings = each("speedup", signal.fast)
+    if device.failure:
+        findings.append(whole("failing", device.failing_since))
     if device.contended_since and not device.namesake:
         findings.append(whole("contention", device.contended_since))
     if device.capacity and device.most_capacity and device.capacity < device.most_capacity:
@@ -90,11 +94,11 @@ def _verdict(device: Standing, signal: Signal, with_fleet: bool) -> Verdict:
     if wrong and signal.wrong_twice:
         findings += [Finding("wrong", name, s._replace(ratio=math.nan)) for name, s in wrong.items()]
         return Verdict("quarantined", findings, "judge" if device.state == "quarantined" else "quarantine")
-    if with_fleet and device.state != "quarantined":
+    if with_fleet and device.state not in ("quarantined", "failing"):
         return Verdict("healthy", findings + each("fleet", signal.slow), "accept")
     slow, behind = signal.slow if signal.confirmed else {}, signal.behind if signal.behind_twice else {}
     findings += each("slowdown", slow) + each("below_peers", behind)
-    if device.state in ("quarantined", "unmeasured") and not (wrong and device.state == "unmeasured"):
+    if device.state in ("quarantined", "failing") or (device.state == "unmeasured" and not wrong):
         return Verdict(device.state, findings)
     doubted = device.doubted_at > max(device.last_ok_at, device.accepted_at)
     suspect = signal.slow or signal.behind or wrong or doubted

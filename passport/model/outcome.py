@@ -22,5 +22,5 @@ def troubles_of(outcomes: Mapping[str, Outcome], device_ids: Iterable[str]) -> l
             node=found.node, device_id=id_, status=found.state, reason=found.reason or "no reason was given"
         )
         for id_ in device_ids
-        if (found := outcomes.get(id_)) and found.state in ("degraded", "quarantined")
+        if (found := outcomes.get(id_)) and found.state in ("degraded", "failing", "quarantined")
     ]

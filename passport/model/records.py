@@ -163,7 +163,7 @@ class Trouble(Record):
 
     node: str
     device_id: str | None = None
-    status: Status | Literal["degraded", "quarantined"]
+    status: Status | Literal["degraded", "failing", "quarantined"]
     reason: str
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 from passport.cost import Profile, Work
 
-UNUSABLE = ("quarantined", "missing", "retired")
+UNUSABLE = ("quarantined", "failing", "missing", "retired")
 _GPU_FOOTPRINT = 2  # the inputs, and a result as large
 
 

@@ -51,6 +51,7 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
         for finding in verdict.findings:
             name = None if finding.kernel_class is None else classes[finding.kernel_class]
             ratio = None if math.isnan(finding.shift.ratio) else finding.shift.ratio
+            cause = device.failure if finding.kind == "failing" else _CAUSES.get(finding.kind)
             row = active.pop((device.device_id, finding.kind, name), None)
             if row is None:
                 row = {
@@ -63,11 +64,14 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
                     "found_at": now,
                     "since": finding.shift.since,
                     "ratio": ratio,
+                    "cause": cause,
                     "active": finding.kind != "fleet",
                 }
                 new.append((row, finding))
             elif ratio and not 1 / _GROWN < ratio / row["ratio"] < _GROWN:
                 result.findings.append(row := row | {"ratio": ratio})
+            elif cause and cause != row["cause"]:
+                result.findings.append(row := row | {"cause": cause})
             standing.setdefault(device.device_id, []).append(row)
     _date(database, new)
     _explain(database, [row for row, _ in new])
@@ -106,7 +110,7 @@ def _reason(
             else "slower than its peers"
         )
         return f"{what}, once: {', '.join(blamed)}"
-    kinds = ("wrong", "slowdown", "below_peers", "fleet", "vanished", "missing")
+    kinds = ("wrong", "failing", "slowdown", "below_peers", "fleet", "vanished", "missing")
     telling = [row for row in findings if row["kind"] in kinds]
     if not telling:
         return None
@@ -138,8 +142,8 @@ def _date(database: Database, new: list[tuple[Row, Finding]]) -> None:
 
 
 def _explain(database: Database, rows: list[Row]) -> None:
-    """Add what moved with each finding."""
-    sought = [row for row in rows if row["kind"] not in _CAUSES]
+    """Add what moved with each finding whose cause is not known already."""
+    sought = [row for row in rows if not row["cause"]]
     starts: dict[str, float] = {}
     for row in sought:
         starts[row["device_id"]] = min(row["since"], starts.get(row["device_id"], math.inf))
@@ -154,8 +158,8 @@ def _explain(database: Database, rows: list[Row]) -> None:
     if behind := {row["device_id"] for row in sought if row["kind"] == "below_peers"}:
         moved |= _against_peers(database, behind)
     for row in rows:
-        row["evidence"] = [] if row["kind"] in _CAUSES else moved.get(row["device_id"], [])
-        row["cause"] = _CAUSES.get(row["kind"]) or "; ".join(row["evidence"][:3]) or "unknown"
+        row["evidence"] = [] if row["cause"] else moved.get(row["device_id"], [])
+        row["cause"] = row["cause"] or "; ".join(row["evidence"][:3]) or "unknown"
         row["since"] = datetime.fromtimestamp(row["since"], UTC)
 
 

@@ -31,7 +31,7 @@ def stale_devices(store: Store, fingerprints: Collection[Fingerprint], max_age_s
 def _staleness(now: Fingerprint, row: Mapping[str, Any] | None) -> str | None:
     if row is None:
         return "it was never measured" if now.cells else None
-    if row["state"] in ("suspect", "missing", "retired"):
+    if row["state"] in ("suspect", "failing", "missing", "retired"):
         return f"it is {row['state']}"
     then = record_of(Device, row)
     changed = [name for name, value in now.device if name != "memory_bytes" and getattr(then, name) != value]

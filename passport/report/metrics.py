@@ -15,6 +15,7 @@ from passport.store.store import records_of
 MOST_DEVICES = 10_000
 _STATES = (
     "quarantined",
+    "failing",
     "degraded",
     "missing",
     "suspect",

@@ -9,8 +9,16 @@ from hypothesis import strategies as st
 
 from passport import PassportError
 from passport.cli.show import show
+from passport.cluster.fleet.admission import Admission, Described
+from passport.cluster.nodes.profiles import live_profiles
+from passport.cost import Work, profiles_of
 from passport.drift import find_changes, tracks
+from passport.model.nodes import Node
+from passport.model.panel import MAX_AGE_S
+from passport.model.records import Fingerprint
+from passport.placement.fit import misfit
 from passport.registry import Registry
+from passport.registry.passports import stale_devices
 from tests.passports import column, measured, passport, record, report
 
 NOISE = np.exp(np.random.default_rng(0).normal(0, 0.01, 200))
@@ -246,3 +254,41 @@ def test_a_doubt_stands_until_the_next_probe(store):
     assert Registry(store).act("doubt", "g", "tasks ran long")[0][2] == "suspect"
     sweeps(store, 1, a=gpu("g"))
     assert states(store) == ["healthy"]
+
+
+def broken(name, status, reason):
+    return gpu(name, status).model_copy(update={"reason": reason})
+
+
+def test_three_failed_probes_cost_a_device_its_rank_until_one_succeeds(store, cli):
+    sweeps(store, 1, a=gpu("g"), b=gpu("h", 2))
+    for status in ("failed", "busy", "timeout", "not_probed", "busy"):
+        sweeps(store, 1, a=gpu("g", status), b=gpu("h", 2))
+    assert (states(store), findings(store)) == (["healthy", "healthy"], [])
+    sweeps(store, 1, a=broken("g", "failed", "Xid 79"), b=gpu("h", 2))
+    sweeps(store, 2, a=gpu("g", "busy"), b=gpu("h", 2))
+    assert findings(store) == [("g", "failing", "its last three probes failed: Xid 79")]
+    assert column(store, "SELECT device_id FROM fastest") == ["h"]
+    sweeps(store, 1, a=broken("g", "timeout", "no answer"), b=gpu("h", 2))
+    assert Registry(store).act("accept", "g") == [("g", "failing", "failing")]
+    (row,) = cli.json("drift", "--store", store.path, code=3)
+    assert row["state"] == "failing" and row["cause"].endswith("no answer")
+    sweeps(store, 1, a=gpu("g"), b=gpu("h", 2))
+    assert (states(store), findings(store)) == (["healthy", "healthy"], [])
+    assert column(store, "SELECT device_id FROM fastest") == ["g"]
+
+
+def test_a_probe_that_measured_some_cells_is_no_failure(store):
+    partly = report("c", measured(1.0), measured("timeout", size=64))
+    assert unjudged(store, [partly] * 3)["c"].state == "healthy"
+
+
+@pytest.mark.parametrize("before", [[], [gpu("g")]])
+def test_a_failing_device_gets_no_work_but_is_probed_again(store, before):
+    assert unjudged(store, before + [gpu("g", "failed")] * 3)["g"].state == "failing"
+    device, stored = gpu("g").device, profiles_of(*store.profile_tables())
+    node = Node(name="a", ray_node_id="id-a", devices=(device,))
+    assert misfit(Work("fft", 1024), live_profiles(node, stored)[0], 1) == "failing"
+    assert Admission(None, (), None).lacks_passport(Described(node, {}, True, ()), stored)
+    cells = [m.cell for m in gpu("g").measurements]
+    assert "g" in stale_devices(store, [Fingerprint(device, {}, cells)], MAX_AGE_S)

@@ -24,6 +24,7 @@ SELECT
     CASE
         WHEN quarantined THEN 'quarantined'
         WHEN retired AND NOT absent THEN 'retired'
+        WHEN failing THEN 'failing'
         WHEN last_ok_at IS NULL THEN 'unmeasured'
         ELSE coalesce(health, 'healthy')
     END AS live_state,

@@ -1,7 +1,13 @@
--- The few passports of each device that say where it stands: its first, its last two probes, and its newest of each sort.
+-- The few passports of each device that say where it stands: its first, its last two probes, its last three
+-- failures, and its newest of each sort.
 WITH every AS NOT MATERIALIZED (FROM summed_landmarks UNION ALL FROM tail_passports),
 sorts AS (
     SELECT device_id, list_concat(max(measured_at, 2) FILTER (status <> 'not_probed'), [min(measured_at)]) AS times FROM every GROUP BY device_id
+    UNION ALL
+    SELECT device_id, max(measured_at, 3)
+    FROM every
+    WHERE status IN ('failed', 'timeout') AND ok_cells = 0 AND present
+    GROUP BY device_id
     UNION ALL
     SELECT device_id, [max(measured_at)]
     FROM every

@@ -19,6 +19,13 @@ WITH history AS (
     FROM landmarks
     GROUP BY device_id
 ),
+-- A busy probe neither adds to these nor clears them. Those that found the device gone make it missing instead.
+failures AS (
+    SELECT device_id, max(measured_at, 3)[3] AS failing_since, arg_max(coalesce(reason, status), measured_at) AS error
+    FROM landmarks
+    WHERE status IN ('failed', 'timeout') AND ok_cells = 0 AND present
+    GROUP BY device_id
+),
 verdicts AS (
     SELECT
         device_id,
@@ -39,12 +46,15 @@ SELECT
     *,
     coalesce(NOT present OR last_seen < roll_call_at, false) AS absent,
     coalesce(retired_at > coalesce(last_seen, first_seen), false) AS retired,
+    coalesce(failing_since > coalesce(last_ok_at, '-infinity'), false) AS failing,
+    if(failing, 'its last three probes failed: ' || error, NULL) AS failure,
     CASE
         WHEN retired THEN 'retired'
         WHEN quarantined THEN 'quarantined'
         WHEN absent THEN 'missing'
+        WHEN failing THEN 'failing'
         WHEN last_ok_at IS NULL THEN 'unmeasured'
         ELSE coalesce(health, 'healthy')
     END AS state,
-    state NOT IN ('quarantined', 'missing', 'retired') AS usable
-FROM history LEFT JOIN verdicts USING (device_id), roll_call
+    state NOT IN ('quarantined', 'failing', 'missing', 'retired') AS usable
+FROM history LEFT JOIN failures USING (device_id) LEFT JOIN verdicts USING (device_id), roll_call
