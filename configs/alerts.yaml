@@ -8,6 +8,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device_id }} on {{ $labels.node }} is slow. `passport drift` says why."
+      - alert: PassportFleetSlowed
+        expr: passport_devices{state="slowed"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} devices slowed together. `passport drift` says why; `passport accept --fleet` takes it as normal."
       - alert: PassportDeviceQuarantined
         expr: passport_device_state{state="quarantined"} == 1
         labels: {severity: critical}

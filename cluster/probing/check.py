@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from passport.kernels import gpus, host, subprocess_probe
+from passport.model.outcome import UNWELL
 from passport.model.panel import CHECK, Panel, load_panel
 from passport.model.records import Device, DeviceReport, Passport
 
@@ -98,7 +99,7 @@ def _as_known(device: Device) -> Device:
 
 def _worded(report: DeviceReport, outcome: Any) -> DeviceCheck:
     shared = any(measurement.shared for measurement in report.measurements)
-    if outcome.state in ("suspect", "degraded", "quarantined"):
+    if outcome.state in ("suspect", *UNWELL):
         ok, message = False, outcome.reason or outcome.state
     elif report.status != "ok":
         ok, message = False, report.reason or report.status

@@ -17,12 +17,13 @@ from passport.cli.options import (
     writing,
 )
 from passport.cli.output import print_rows, sparkline
+from passport.model.errors import UsageError
 
 _COLUMNS = ("device_id", "state", "kind", "kernel_class", "since", "ratio", "active", "trend", "cause")
 _MOST_TRENDS = 50  # devices: each costs a pass over its history
-DeviceArgument = Annotated[
-    str, typer.Argument(metavar="DEVICE", help="An id, a unique start of one, or a node for all its devices.")
-]
+_DEVICE_HELP = "An id, a unique start of one, or a node for all its devices."
+_CHANGES = ("device_id", "previous", "state")
+ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Stored with the change.")]
 
 
 def drift(
@@ -52,23 +53,40 @@ def drift(
 
 def _action(action: str, summary: str) -> Callable[..., None]:
     def command(
-        device: DeviceArgument,
-        reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Stored with the change.")] = None,
+        device: Annotated[str, typer.Argument(metavar="DEVICE", help=_DEVICE_HELP)],
+        reason: ReasonOption = None,
         store: StoreOption = None,
         address: AskOption = None,
         format: FormatOption = Format.table,
     ) -> None:
         with writing(store, address) as service:
             changes = service.ask("act", action, device, reason or f"{action}, by hand")
-        print_rows(("device_id", "previous", "state"), changes, format)
+        print_rows(_CHANGES, changes, format)
 
     command.__name__, command.__doc__ = action, summary
     return command
 
 
+def accept(
+    device: Annotated[str | None, typer.Argument(metavar="[DEVICE]", help=_DEVICE_HELP)] = None,
+    fleet: Annotated[bool, typer.Option("--fleet", help="All devices that slowed with the fleet.")] = False,
+    reason: ReasonOption = None,
+    store: StoreOption = None,
+    address: AskOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Take a device's present speed and cores as normal."""
+    if fleet == (device is not None):
+        raise UsageError("accept needs either a device or --fleet")
+    request = ("apply", "accepting.accept_fleet") if fleet else ("act", "accept", device)
+    with writing(store, address) as service:
+        changes = service.ask(*request, reason or "accept, by hand")
+    print_rows(_CHANGES, changes, format)
+
+
 ACTIONS = [
     _action("quarantine", "Keep all work off a device, until it is released."),
     _action("release", "Lift a quarantine."),
-    _action("accept", "Take a device's present speed and cores as normal."),
+    accept,
     _action("retire", "Note that a device is gone for good. It raises no more alarms, and stays a peer."),
 ]

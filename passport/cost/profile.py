@@ -132,6 +132,6 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
         profiles[row["device_id"]] = profile = Profile(
             **facts, load_curves=partial(load, span), lenders=lenders
         )
-        if profile.state == "healthy":
+        if profile.state in ("healthy", "slowed"):
             lenders.append(profile)
     return profiles

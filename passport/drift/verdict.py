@@ -38,6 +38,7 @@ class Standing(NamedTuple):
     capacity_since: float
     failure: str | None = None  # the error, if its last three probes measured nothing
     failing_since: float = 0.0
+    throttled: bool = False  # when it was last measured
 
 
 class Finding(NamedTuple):
@@ -49,7 +50,7 @@ class Finding(NamedTuple):
 class Verdict(NamedTuple):
     state: str
     findings: list[Finding]
-    action: str = "judge"  # or "accept", "quarantine", "retire", where the state is to outlast its signal
+    action: str = "judge"  # or "quarantine" or "retire", where the state is to outlast its signal
 
 
 def judge(
@@ -94,15 +95,17 @@ def _verdict(device: Standing, signal: Signal, with_fleet: bool) -> Verdict:
     if wrong and signal.wrong_twice:
         findings += [Finding("wrong", name, s._replace(ratio=math.nan)) for name, s in wrong.items()]
         return Verdict("quarantined", findings, "judge" if device.state == "quarantined" else "quarantine")
-    if with_fleet and device.state not in ("quarantined", "failing"):
-        return Verdict("healthy", findings + each("fleet", signal.slow), "accept")
-    slow, behind = signal.slow if signal.confirmed else {}, signal.behind if signal.behind_twice else {}
-    findings += each("slowdown", slow) + each("below_peers", behind)
+    slow = signal.slow if signal.confirmed or with_fleet else {}
+    behind = signal.behind if signal.behind_twice else {}
+    findings += each("fleet" if with_fleet else "slowdown", slow) + each("below_peers", behind)
     if device.state in ("quarantined", "failing") or (device.state == "unmeasured" and not wrong):
         return Verdict(device.state, findings)
+    if with_fleet and not (behind or wrong):
+        return Verdict("slowed", findings)
     doubted = device.doubted_at > max(device.last_ok_at, device.accepted_at)
     suspect = signal.slow or signal.behind or wrong or doubted
-    return Verdict("degraded" if slow or behind else "suspect" if suspect else "healthy", findings)
+    degraded = behind or (slow and not with_fleet)
+    return Verdict("degraded" if degraded else "suspect" if suspect else "healthy", findings)
 
 
 def _changed_with_the_fleet(
@@ -119,14 +122,18 @@ def _changed_with_the_fleet(
         slowed = [
             _Slowed.of(own, signals) for own in nodes if all(i in signals and signals[i].slow for i in own)
         ]
+        together: set[int] = set()
         for at, ratio in earlier:  # a node that was not measured then catches up
-            changed.update(*(node.devices for node in slowed if node.fits(at, math.log(ratio))))
+            together.update(*(node.devices for node in slowed if node.fits(at, math.log(ratio))))
         for at in sorted({node.since for node in slowed if node.confirmed})[:: len(slowed) // 32 + 1]:
             size = statistics.median([node.size for node in slowed if node.after < at <= node.since] or [0])
             group = [node for node in slowed if node.fits(at, size)]
             measured = sum(devices[own[0]].last_ok_at >= at for own in nodes)
             if len(group) >= max(FLEET_NODES, _FLEET_SHARE * measured):
-                changed.update(*(node.devices for node in group))
+                together.update(*(node.devices for node in group))
+        # Throttling in a part of the fleet, such as one hot aisle, is a fault that jobs can keep away from.
+        most = 2 * len(together) > sum(map(len, nodes))
+        changed.update(i for i in together if most or not devices[i].throttled)
     return changed
 
 

@@ -1,9 +1,11 @@
 """What the registry makes of a device after a sweep or a check."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from passport.model.records import Trouble
+from passport.model.records import Trouble, Unwell
+
+UNWELL = get_args(Unwell)
 
 
 class Outcome(NamedTuple):
@@ -22,5 +24,5 @@ def troubles_of(outcomes: Mapping[str, Outcome], device_ids: Iterable[str]) -> l
             node=found.node, device_id=id_, status=found.state, reason=found.reason or "no reason was given"
         )
         for id_ in device_ids
-        if (found := outcomes.get(id_)) and found.state in ("degraded", "failing", "quarantined")
+        if (found := outcomes.get(id_)) and found.state in UNWELL
     ]

@@ -13,6 +13,7 @@ MAX_DEVICES, MAX_CELLS, MAX_TEXT = 256, 200_000, 1024  # in one passport
 
 DeviceKind = Literal["cpu", "gpu"]
 Status = Literal["ok", "not_probed", "busy", "wrong", "failed", "timeout"]
+Unwell = Literal["slowed", "degraded", "failing", "quarantined"]  # the states that a sweep reports
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SweepId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 
@@ -163,7 +164,7 @@ class Trouble(Record):
 
     node: str
     device_id: str | None = None
-    status: Status | Literal["degraded", "failing", "quarantined"]
+    status: Status | Unwell
     reason: str
 
     def __str__(self) -> str:

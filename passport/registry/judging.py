@@ -65,7 +65,7 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
                     "since": finding.shift.since,
                     "ratio": ratio,
                     "cause": cause,
-                    "active": finding.kind != "fleet",
+                    "active": True,
                 }
                 new.append((row, finding))
             elif ratio and not 1 / _GROWN < ratio / row["ratio"] < _GROWN:

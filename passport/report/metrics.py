@@ -18,6 +18,7 @@ _STATES = (
     "failing",
     "degraded",
     "missing",
+    "slowed",
     "suspect",
     "unmeasured",
     "healthy",

@@ -4,7 +4,7 @@ const $ = id => document.getElementById(id);
 // Okabe and Ito's colours. Marks and words carry the same meaning, so that none rests on colour alone.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#777777"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "x", "star", "triangle-down"];
-const MARKS = {healthy: "✓", suspect: "?", degraded: "▼", failing: "✕", quarantined: "✕", missing: "!"};
+const MARKS = {healthy: "✓", suspect: "?", slowed: "▽", degraded: "▼", failing: "✕", quarantined: "✕", missing: "!"};
 const PAGE = 25, LABELLED = 40;
 
 const devices = data.devices.map(([id, node, kind, model, state, seen, scores, facts, history]) => ({

@@ -14,6 +14,7 @@ from passport.cluster.nodes.profiles import live_profiles
 from passport.cost import Work, profiles_of
 from passport.drift import find_changes, tracks
 from passport.model.nodes import Node
+from passport.model.outcome import troubles_of
 from passport.model.panel import MAX_AGE_S
 from passport.model.records import Fingerprint
 from passport.placement.fit import misfit
@@ -196,6 +197,33 @@ def test_a_change_of_the_whole_fleet_degrades_nobody(store):
     assert store.rows("SELECT device_id, cause FROM drift WHERE kind = 'fleet' ORDER BY 1")[1] == [
         (n, "driver 1 → 2") for n in "abce"
     ]
+
+
+def test_a_slowdown_of_the_fleet_alarms_until_it_is_accepted(store, cli):
+    sweeps(store, 2, **{name: gpu(name) for name in "abcd"})
+    slower = {name: gpu(name, 1.5, health={"throttle_reasons": ("power",)}) for name in "abcd"}
+    sweeps(store, 4, **slower)
+    assert [(row["state"], row["kind"]) for row in cli.json("drift", "--store", store.path, code=3)] == [
+        ("slowed", "fleet")
+    ] * 4
+    (trouble,) = troubles_of(Registry(store).judge(), ["a"])
+    assert trouble.reason == "1.5× slower with the whole fleet in fft; cause: throttled: power"
+    cli("accept", "--store", store.path, code=2)
+    assert cli.json("accept", "a", "--store", store.path)[0]["state"] == "healthy"
+    assert [row["state"] for row in cli.json("accept", "--fleet", "--store", store.path)] == ["healthy"] * 3
+    sweeps(store, 2, **slower)
+    assert (states(store), findings(store)) == (["healthy"] * 4, [])
+
+
+@pytest.mark.parametrize("reasons, state", [(("thermal",), "degraded"), ((), "slowed")])
+def test_half_of_a_fleet_that_slows_alarms_until_it_recovers(store, reasons, state):
+    sound = {name: gpu(name) for name in "abcdef"}
+    sweeps(store, 2, **sound)
+    sweeps(store, 3, **sound | {name: gpu(name, 2, health={"throttle_reasons": reasons}) for name in "def"})
+    assert states(store) == ["healthy"] * 3 + [state] * 3
+    assert [row[0] for row in findings(store)] == list("def")
+    sweeps(store, 1, **sound)
+    assert (states(store), findings(store)) == (["healthy"] * 6, [])
 
 
 def test_repeated_outside_load_is_contention(store):

@@ -11,7 +11,7 @@ combined AS (
     UNION ALL BY NAME
     SELECT node, device_id, state, state AS kind, reason AS cause, true AS active, state <> 'suspect' AS alarm
     FROM devices ANTI JOIN (FROM listed WHERE alarm) USING (device_id)
-    WHERE state IN ('suspect', 'degraded', 'failing', 'quarantined')
+    WHERE state IN ('suspect', 'slowed', 'degraded', 'failing', 'quarantined')
 )
 FROM combined
 ORDER BY alarm DESC, active DESC, state = 'quarantined' DESC, kind = 'vanished' DESC, ratio DESC NULLS LAST, device_id, kernel_class

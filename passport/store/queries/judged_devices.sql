@@ -22,6 +22,6 @@ SELECT
     coalesce(epoch(coalesce(last_seen, first_seen)), 0), coalesce(epoch(last_ok_at), 0), coalesce(epoch(roll_call_at), 0),
     coalesce(epoch(accepted_at), 0), coalesce(epoch(released_at), 0), coalesce(epoch(doubted_at), 0),
     coalesce(epoch(since), 0), capacity, most_capacity, coalesce(epoch(capacity_since), 0),
-    failure, coalesce(epoch(failing_since), 0)
+    failure, coalesce(epoch(failing_since), 0), coalesce(throttled, false)
 FROM standing LEFT JOIN contended USING (device_id) LEFT JOIN capacities USING (device_id)
 ORDER BY device_id

@@ -2,7 +2,7 @@
 WITH slowed AS (
     SELECT device_id, kernel_class, max(since) AS since, max(ratio) AS ratio
     FROM drift
-    WHERE active AND kind IN ('slowdown', 'contention') AND ratio > 1
+    WHERE active AND kind IN ('slowdown', 'fleet', 'contention') AND ratio > 1
     GROUP BY ALL
 )
 SELECT

@@ -13,6 +13,7 @@ WITH history AS (
         arg_max(coalesce(logical_cores, cores), measured_at) AS machine_cores,
         arg_max(memory_bytes, measured_at) AS memory_bytes,
         arg_max(driver_version, measured_at) AS driver_version,
+        arg_max(coalesce(len(throttle_reasons), 0) > 0, measured_at) FILTER (ok_cells > 0) AS throttled,
         min(measured_at) AS first_seen,
         max(measured_at) FILTER (present) AS last_seen,
         max(measured_at) FILTER (ok_cells > 0) AS last_ok_at
@@ -30,7 +31,7 @@ verdicts AS (
     SELECT
         device_id,
         arg_max(action, recorded_at) FILTER (action IN ('quarantine', 'release')) = 'quarantine' AS quarantined,
-        arg_max(state, recorded_at) FILTER (state IN ('healthy', 'suspect', 'degraded')) AS health,
+        arg_max(state, recorded_at) FILTER (state IN ('healthy', 'suspect', 'slowed', 'degraded')) AS health,
         arg_max(state, recorded_at) AS stored_state,
         arg_max_null(reason, recorded_at) AS reason,
         max(recorded_at) FILTER (action = 'retire') AS retired_at,
