@@ -17,6 +17,7 @@ FASTEST_COLUMNS = (
     "latency_s",
     "throughput",
     "throughput_unit",
+    "doubt",
 )
 
 
@@ -60,3 +61,8 @@ def fastest(
     if wanted and any(row[names.index("size")] != wanted for row in rows):
         note(f"Size {wanted} was not measured; these are the nearest sizes that were.")
     print_rows(names, rows, format, FASTEST_COLUMNS)
+    found = [dict(zip(names, row, strict=True)) for row in rows]
+    if tied := [row["kernel_class"] for row in found if row["ties"]]:
+        note(f"No clear winner in {', '.join(tied)}: within the noise, another device may be as fast.")
+    if found and (stale := found[0]["stale_devices"]):
+        note(f"{stale} device(s) were not measured for over a week. `passport drift` lists them.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from passport.cli.options import RECENT_SWEEPS, AskOption, Format, FormatOption, StoreOption, reading
+from passport.cli.options import RECENT_SWEEPS, AskOption, Format, FormatOption, StoreOption, note, reading
 from passport.cli.output import print_heading, print_rows, print_table
 from passport.model.errors import UsageError, match_id
 from passport.model.units import format_seconds
@@ -56,7 +56,8 @@ def show(
 
 def _print_matrix(names: list[str], rows: list[tuple[Any, ...]]) -> None:
     devices: dict[tuple[str, ...], dict[str, str]] = {}
-    for row in (dict(zip(names, row, strict=True)) for row in rows):
+    found = [dict(zip(names, row, strict=True)) for row in rows]
+    for row in found:
         key = tuple(row[name] for name in ("node", "device_id", "device_model", "state"))
         devices.setdefault(key, {})[row["kernel_class"]] = _score(row)
     classes = sorted({name for scores in devices.values() for name in scores if name})
@@ -64,11 +65,15 @@ def _print_matrix(names: list[str], rows: list[tuple[Any, ...]]) -> None:
         ["node", "device_id", "device_model", "state", *classes],
         [[*key, *(scores.get(name, "") for name in classes)] for key, scores in devices.items()],
     )
+    if any(row["tied"] for row in found):
+        note("= marks a tie: within the noise, another device may be as fast.")
+    if doubts := sorted({row["doubt"] for row in found if row["rank"] and row["doubt"]}):
+        note(f"? marks a doubtful result: {' or '.join(doubts)}.")
 
 
 def _score(row: dict[str, Any]) -> str:
     if row["rank"]:
-        return f"#{row['rank']} {row['rel_score']:.3g}"
+        return f"#{row['rank']}{'=' * row['tied']} {row['rel_score']:.3g}{'?' * bool(row['doubt'])}"
     return f"({format_seconds(row['latency_s'])})" if row["latency_s"] else row["status"] or ""
 
 

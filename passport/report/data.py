@@ -37,8 +37,8 @@ def _gather(database: Database) -> dict[str, Any]:
     devices = records_of(database.run("FROM devices ORDER BY node, device_kind, device_id"))
     findings = records("attention", True)
     scores: dict[str, dict[str, Any]] = {}
-    for device_id, name, latency_s, score in database.run(named_query("scores")).fetchall():
-        scores.setdefault(name, {})[device_id] = [_plain(latency_s), _plain(score)]
+    for device_id, name, latency_s, score, doubt in database.run(named_query("scores")).fetchall():
+        scores.setdefault(name, {})[device_id] = [_plain(latency_s), _plain(score), *filter(None, [doubt])]
     classes = sorted(scores)
     texts: dict[str, int] = {}  # most facts repeat from one device to the next
     passports = {row["device_id"]: row for row in records("newest_passports")}

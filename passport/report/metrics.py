@@ -29,7 +29,7 @@ _LABELS = ("device_id", "node", "device_kind", "device_model")
 
 class Snapshot(NamedTuple):
     devices: list[dict[str, Any]]
-    scores: list[tuple[str, str, float, float | None]]
+    scores: list[tuple[str, str, float, float | None, str | None]]
     findings: list[tuple[str, str]]
 
     @classmethod
@@ -72,7 +72,7 @@ class Snapshot(NamedTuple):
             state.add_metric([*(device[label] for label in _LABELS), device["state"]], 1)
             if device["last_ok_at"]:
                 age.add_metric([id_, device["node"]], max(now - device["last_ok_at"].timestamp(), 0))
-        for id_, name, _, score in self.scores:
+        for id_, name, _, score, _ in self.scores:
             if id_ in listed and score:
                 speed.add_metric([id_, listed[id_]["node"], name], score)
         for id_, kind in self.findings:

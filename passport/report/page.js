@@ -19,6 +19,8 @@ const plain = text => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt
 const short = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
 const when = second => second ? new Date(second * 1000).toISOString().slice(0, 16).replace("T", " ") : "";
 const figure = value => value == null ? "" : String(Number(value.toPrecision(value < 0.1 ? 2 : 3)));
+// A score is [latency, speed relative to the best, why it is doubtful if it is].
+const marked = score => score?.[1] ? figure(score[1]) + (score[2] ? "?" : "") : "";
 const median = values => {
   const sorted = values.toSorted((a, b) => a - b);
   return (sorted[sorted.length - 1 >> 1] + sorted[sorted.length >> 1]) / 2;
@@ -59,7 +61,7 @@ function table(id, columns, rows, deviceOf, ifEmpty) {
     for (const row of rows.slice(0, most)) {
       const line = add(body, "tr");
       for (const [title, value, write = v => v ?? ""] of columns) {
-        const cell = add(line, "td", write(value(row)));
+        const cell = add(line, "td", write(value(row), row));
         cell.title = value(row) ?? "";
         if (title === "state") cell.className = value(row);
       }
@@ -92,7 +94,7 @@ function drawTables() {
   if (data.more_findings) add($("attention"), "p", `${data.more_findings} more findings are left out: see \`passport drift --all\`.`);
   table("devices", [
     ["node", d => d.node], ["device", d => d.id, id => short(id, 14)], ["model", d => d.model, model => short(model, 22)], STATE, ["measured (UTC)", d => d.seen, when],
-    ...data.classes.map((name, c) => [name, d => d.scores[c]?.[1], figure]),
+    ...data.classes.map((name, c) => [name, d => d.scores[c]?.[1], (_, d) => marked(d.scores[c])]),
   ], shown, d => d, "No device fits the filter.");
 }
 
@@ -105,7 +107,7 @@ function drawHeat() {
   plot("heat", [{
     type: "heatmap", x: data.classes.map(plain), z: scores.map(row => row.map(s => s && Math.log10(s))),
     zmin: Math.log10(least), zmax: 0, colorscale: "Cividis", xgap: 2, ygap: labelled ? 2 : 0, hoverongaps: false,
-    text: scores.map(row => row.map(figure)), texttemplate: labelled ? "%{text}" : "",
+    text: rows.map(d => d.scores.map(marked)), texttemplate: labelled ? "%{text}" : "",
     customdata: names.map(name => data.classes.map(() => name)), hovertemplate: "%{customdata}<br>%{x}: %{text} of the best<extra></extra>",
     colorbar: {tickvals: ticks.map(Math.log10), ticktext: ticks, thickness: 12}, showscale: rows.length > 4,
   }], {

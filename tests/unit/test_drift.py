@@ -320,3 +320,21 @@ def test_a_failing_device_gets_no_work_but_is_probed_again(store, before):
     assert Admission(None, (), None).lacks_passport(Described(node, {}, True, ()), stored)
     cells = [m.cell for m in gpu("g").measurements]
     assert "g" in stale_devices(store, [Fingerprint(device, {}, cells)], MAX_AGE_S)
+
+
+def test_a_device_that_was_not_measured_for_too_long_is_said_to_be_so(store, cli):
+    for age_s, nodes in (
+        (MAX_AGE_S + 3600, {"a": gpu("old"), "b": gpu("gone"), "c": gpu("never", "busy")}),
+        (MAX_AGE_S - 3600, {"a": gpu("old", "busy"), "c": gpu("never", "busy"), "d": gpu("recent", 2)}),
+    ):
+        sweeps(store, 1, Registry(store, lambda s=age_s: datetime.now(UTC) - timedelta(seconds=s)), **nodes)
+    Registry(store).act("retire", "gone")
+    assert [
+        (row["device_id"], row["kind"], row["cause"])
+        for row in cli.json("drift", "--store", store.path, code=3)
+        if row["active"]
+    ] == [(name, "stale", "not measured for 7 days") for name in ("never", "old")]
+    done = cli("fastest", "--store", store.path)
+    assert done.stdout.split()[-1] == "old" and "2 device(s) were not measured" in done.stderr
+    sweeps(store, 1, a=gpu("old"), c=gpu("never", 3), d=gpu("recent", 2))
+    assert "Nothing is wrong" in cli("drift", "--store", store.path).stderr

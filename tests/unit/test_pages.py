@@ -60,6 +60,14 @@ def test_the_report(browser, filled, cli, tmp_path):
     eventually(lambda: page.locator("#devices tbody tr").count() == 1)
 
 
+def test_the_report_marks_a_doubtful_result(browser, store, cli, tmp_path):
+    record(store, {"a": 1.0, "b": [report("b", measured(2.0, shared=True))]})
+    cli("report", "--store", store.path)
+    page = opened(browser, tmp_path / "fleet.html")
+    assert page.locator("#devices td:last-child").all_text_contents() == ["1", "0.5?"]
+    assert "0.5?" in page.text_content("#heat")
+
+
 def test_the_report_of_an_empty_store(browser, store, cli, tmp_path):
     cli("report", "--store", store.path)
     assert "is empty" in opened(browser, tmp_path / "fleet.html").text_content("#attention")

@@ -1,10 +1,13 @@
+from datetime import UTC, datetime, timedelta
+
 import duckdb
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from passport import PassportError, Store
 from passport.registry import Registry
+from passport.store import summary
 from passport.store.database import PUBLIC_VIEWS
 from tests.passports import column, measured, passport, record, report
 
@@ -31,6 +34,33 @@ def test_overlapping_results_are_ties(store):
     record(store, {name: [report(name, measured(s, spread_s=0.1))] for name, s in times.items()})
     assert column(store, "SELECT rank FROM latest ORDER BY node") == [1, 1, 3]
     assert column(store, "SELECT ties FROM fastest") == [1]
+
+
+def test_a_shared_result_displaces_an_undisturbed_one_only_after_a_day(store):
+    began = datetime.now(UTC) - timedelta(days=2)
+    for hours, latency_s, expected in (
+        (0, 1.0, (1.0, None)),
+        (23, 3.0, (1.0, None)),
+        (25, 4.0, (4.0, "shared")),
+    ):
+        registry = Registry(store, lambda hours=hours: began + timedelta(hours=hours))
+        record(store, {"a": [report("a", measured(latency_s, shared=hours > 0))]}, registry=registry)
+        assert store.rows("SELECT latency_s, doubt FROM latest")[1] == [expected]
+
+
+@pytest.mark.parametrize("noise, doubt", [({"shared": True}, "shared"), ({"spread_s": 1.5}, "unsteady")])
+def test_a_doubtful_result_is_marked_and_decides_no_close_race(store, cli, noise, doubt):
+    record(
+        store,
+        {"a": 1.0, "b": [report("b", measured(2.0, **noise))], "c": [report("c", measured(9.0, **noise))]},
+    )
+    ranks = store.rows("SELECT rank, doubt FROM latest WHERE node < 'c' ORDER BY node")[1]
+    assert ranks == [(1, None), (1, doubt)]
+    assert column(store, "SELECT doubt FROM peers WHERE node = 'b'") == [doubt]
+    assert store.rows("SELECT ties, doubt FROM fastest")[1] == [(1, "tie")]
+    assert "No clear winner in fft" in cli("fastest", "--store", store.path).stderr
+    shown = cli("show", "--store", store.path)
+    assert "#1= 1\n" in shown.stdout and "#1= 0.5?" in shown.stdout and doubt in shown.stderr
 
 
 def test_a_busy_device_keeps_winning(store):
@@ -123,3 +153,39 @@ def test_the_winner_is_the_best_present_device_by_its_last_verdict(tmp_path_fact
         last |= {name: seconds for name, seconds in nodes.items() if isinstance(seconds, float)}
         present = set(nodes) if whole else present | set(nodes)
     assert winner(store) == sorted(present & last.keys(), key=lambda name: (last[name], name))[:1]
+
+
+# Hours since the last probe, its result, whether it was shared, its revision, and its size.
+PROBES = st.tuples(
+    st.sampled_from([1, 15]),
+    st.sampled_from([1.0, 2.0, "failed", "timeout", "busy", "wrong"]),
+    st.booleans(),
+    st.sampled_from(["r1", "r2"]),
+    st.sampled_from([64, 128]),
+)
+
+
+@settings(max_examples=10)
+@given(st.lists(PROBES, min_size=3, max_size=7))
+@example([(15, 1.0 + n, n > 0, "r1", 64) for n in range(4)])
+@example([(1, 1.0, False, "r1", 64), (1, 2.0, True, "r2", 64), (1, 3.0, True, "r1", 64)])
+@example([(1, 1.0, False, "r1", 64), (1, 2.0, False, "r2", 128), (1, 3.0, False, "r1", 128)])
+@example([(1, result, False, "r1", 64) for result in (1.0, "failed", "failed", "busy", "busy", "failed")])
+def test_a_summary_after_each_sweep_changes_no_answer(tmp_path_factory, probes):
+    store, now = Store(tmp_path_factory.mktemp("store")), [datetime.now(UTC) - timedelta(days=6)]
+    registry, names = Registry(store, lambda: now[0]), ("cells", "landmarks")
+    for hours, result, shared, revision, size in probes:
+        now[0] += timedelta(hours=hours)
+        sweep = registry.open("p", whole_cluster=True)
+        registry.push(
+            passport(sweep, "a", report("a", measured(result, shared=shared, revision=revision, size=size)))
+        )
+        registry.publish(sweep.sweep_id)
+        store.read(lambda database: summary.write(database, {}))
+
+    def digests():
+        return store.read(lambda db: [db.run(f"FROM {name} ORDER BY ALL").fetchall() for name in names])
+
+    summarised = digests()
+    summary.clear(store.folder)
+    assert digests() == summarised

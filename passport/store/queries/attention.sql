@@ -12,6 +12,13 @@ combined AS (
     SELECT node, device_id, state, state AS kind, reason AS cause, true AS active, state <> 'suspect' AS alarm
     FROM devices ANTI JOIN (FROM listed WHERE alarm) USING (device_id)
     WHERE state IN ('suspect', 'slowed', 'degraded', 'failing', 'quarantined')
+    UNION ALL BY NAME
+    -- No stored finding could say this: where nothing is measured, nothing is judged.
+    SELECT
+        node, device_id, state, 'stale' AS kind, coalesce(last_ok_at, first_seen) AS since, true AS active, true AS alarm,
+        format('not measured for {} days', floor((epoch(now()) - epoch(since)) / 86400)::BIGINT) AS cause
+    FROM standing
+    WHERE stale
 )
 FROM combined
 ORDER BY alarm DESC, active DESC, state = 'quarantined' DESC, kind = 'vanished' DESC, ratio DESC NULLS LAST, device_id, kernel_class

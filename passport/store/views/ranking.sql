@@ -10,9 +10,7 @@ WITH numbered AS (
 ),
 best AS (
     SELECT
-        problem, device_id,
-        latency_s - coalesce(spread_s, 0) AS low_s,
-        latency_s + coalesce(spread_s, 0) AS high_s,
+        problem, device_id, low_s, high_s,
         min(latency_s) OVER (PARTITION BY problem) AS best_s,
         count(*) OVER (PARTITION BY problem ORDER BY high_s) AS as_fast
     FROM numbered
@@ -25,7 +23,7 @@ ranks AS (
     ASOF LEFT JOIN best AS ahead ON this.problem = ahead.problem AND this.low_s > ahead.high_s
 )
 SELECT
-    numbered.* EXCLUDE (ranked, problem),
+    numbered.* EXCLUDE (ranked, problem, low_s, high_s),
     epoch(now()) - epoch(measured_at) AS age_s,
     if(ranked, rank, NULL) AS rank,
     if(ranked, best_s / latency_s, NULL) AS rel_score

@@ -57,5 +57,8 @@ SELECT
         WHEN last_ok_at IS NULL THEN 'unmeasured'
         ELSE coalesce(health, 'healthy')
     END AS state,
-    state NOT IN ('quarantined', 'failing', 'missing', 'retired') AS usable
+    state NOT IN ('quarantined', 'failing', 'missing', 'retired') AS usable,
+    -- MAX_AGE_S of passport.model.panel. A device that is not usable has a worse fault to be told of.
+    to_timestamp(epoch(now()) - 7 * 86400) AS stale_before,
+    usable AND coalesce(last_ok_at, first_seen) < stale_before AS stale
 FROM history LEFT JOIN failures USING (device_id) LEFT JOIN verdicts USING (device_id), roll_call
