@@ -84,7 +84,7 @@ def accept(
     print_rows(_CHANGES, changes, format)
 
 
-ACTIONS = [
+ACTIONS: list[Callable[..., None]] = [
     _action("quarantine", "Keep all work off a device, until it is released."),
     _action("release", "Lift a quarantine."),
     accept,
