@@ -16,15 +16,11 @@ WITH history AS (
         arg_max(coalesce(len(throttle_reasons), 0) > 0, measured_at) FILTER (ok_cells > 0) AS throttled,
         min(measured_at) AS first_seen,
         max(measured_at) FILTER (present) AS last_seen,
-        max(measured_at) FILTER (ok_cells > 0) AS last_ok_at
-    FROM landmarks
-    GROUP BY device_id
-),
--- A busy probe neither adds to these nor clears them. Those that found the device gone make it missing instead.
-failures AS (
-    SELECT device_id, max(measured_at, 3)[3] AS failing_since, arg_max(coalesce(reason, status), measured_at) AS error
-    FROM landmarks
-    WHERE status IN ('failed', 'timeout') AND ok_cells = 0 AND present
+        max(measured_at) FILTER (ok_cells > 0) AS last_ok_at,
+        (max(measured_at, 3) FILTER (failed))[3] AS failing_since,
+        arg_max(coalesce(reason, status), measured_at) FILTER (failed) AS error
+    -- A busy probe neither adds to the failures nor clears them. One that found the device gone makes it missing.
+    FROM (SELECT *, status IN ('failed', 'timeout') AND ok_cells = 0 AND present AS failed FROM landmarks)
     GROUP BY device_id
 ),
 verdicts AS (
@@ -61,4 +57,4 @@ SELECT
     -- MAX_AGE_S of passport.model.panel. A device that is not usable has a worse fault to be told of.
     to_timestamp(epoch(now()) - 7 * 86400) AS stale_before,
     usable AND coalesce(last_ok_at, first_seen) < stale_before AS stale
-FROM history LEFT JOIN failures USING (device_id) LEFT JOIN verdicts USING (device_id), roll_call
+FROM history LEFT JOIN verdicts USING (device_id), roll_call
