@@ -34,6 +34,8 @@ def drift(
 ) -> None:
     """What has changed, since when, and why. Exits with 3 while something is wrong."""
     with reading(store, address) as source:
+        if source.is_empty():  # a mistyped path must not pass for a healthy fleet
+            raise UsageError(f"there is nothing to judge at {source.path}")
         names, rows = source.named_rows("attention", [everything])
         found = [dict(zip(names, row, strict=True)) for row in rows]
         devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from passport.drift.signals import Shift, Signal
+from passport.model.nodes import SUFFIX_MARK
 
 FLEET_NODES = 3
 _FLEET_SHARE = 0.05  # of the nodes measured since: in a thousand, three may fail together by chance
@@ -115,7 +116,7 @@ def _changed_with_the_fleet(
     by_node: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, device in enumerate(devices):
         if not device.absent and device.last_ok_at:
-            by_node[device.device_kind, device.node].append(index)
+            by_node[device.device_kind, device.node.partition(SUFFIX_MARK)[0]].append(index)
     changed: set[int] = set()
     for kind in ("cpu", "gpu"):
         nodes = [own for (of, _), own in by_node.items() if of == kind]

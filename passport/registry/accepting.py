@@ -11,6 +11,6 @@ def accept_fleet(store: Store, reason: str) -> list[tuple[str, str, str]]:
     if not devices:
         raise UsageError("no device has slowed with the fleet")
     registry = Registry(store)
-    registry._record("accept", devices, reason)
+    registry.record("accept", devices, reason)
     after = registry.judge()
     return [(row["device_id"], row["state"], after[row["device_id"]].state) for row in devices]

@@ -139,7 +139,7 @@ class Registry:
                 raise UsageError(f"{name} is not quarantined")
         elif action == "doubt":
             devices = [row for row in devices if row["state"] == "healthy"]
-        self._record(action, devices, reason)
+        self.record(action, devices, reason)
         after = self.judge()
         ids = [row["device_id"] for row in devices]
         return [(id_, before[id_], after[id_].state if id_ in after else before[id_]) for id_ in ids]
@@ -147,9 +147,7 @@ class Registry:
     def retire_nodes(self, ray_node_ids: Collection[str], reason: str) -> None:
         """Those that left on purpose."""
         query = "FROM devices WHERE list_contains(?::VARCHAR[], ray_node_id) AND state <> 'retired'"
-        self._record(
-            "retire", self.store.records(query, [list(ray_node_ids)]) if ray_node_ids else [], reason
-        )
+        self.record("retire", self.store.records(query, [list(ray_node_ids)]) if ray_node_ids else [], reason)
 
     def record_runs(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Keep what a Fleet learned of its functions."""
@@ -167,7 +165,9 @@ class Registry:
         ((latest,),) = database.run(_LATEST).fetchall()
         self._latest = max(self._latest, latest or self._latest)
 
-    def _record(self, action: str, devices: list[dict[str, Any]], reason: str | None) -> None:
+    def record(self, action: str, devices: list[dict[str, Any]], reason: str | None) -> None:
+        """Store one of ACTIONS for these rows of `devices`, without judging."""
+
         def verdict(row: dict[str, Any]) -> dict[str, Any]:
             stays = row["state"] == "quarantined" and action not in ("release", "retire")
             state = "quarantined" if stays else ACTIONS[action]

@@ -84,3 +84,7 @@ def test_explain(cli, filled):
     assert rows[0]["finish_s"] == pytest.approx(0.001, rel=0.02) and "later" in rows[1]["reason"]
     assert cli.json("explain", "fft", "--ahead", "99")[0]["queue_s"] > 0.05
     assert "policy" in cli.json("explain", "fft", "--policy", "fastest")[1]["reason"]
+
+
+def test_drift_on_a_mistyped_store_fails(cli):
+    assert "Nothing is wrong" not in cli("drift", "--store", "typo", code=2).stderr
