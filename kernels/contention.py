@@ -1,48 +1,106 @@
 """Whether another process uses a device while it is being timed."""
 
+import math
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import psutil
 
-from passport.kernels import gpus
-from passport.kernels.host import affinity
+from passport.kernels import gpus, host
 from passport.model.records import Device
 
-_GLANCE_S = 0.1
-_LEAST_S = 0.25  # the system counts processor time in hundredths of a second
 # Ray's own daemons take a little of every node.
 _SLACK_CORES, _SLACK_SHARE = 0.3, 0.1
 
+Crowds = Callable[[int], bool]  # whether a cell of so many threads was disturbed
 
-class Contention:
-    """Make one when timing starts, and have it `glance` now and then."""
+
+class Contention(Protocol):
+    """Tells of one stretch of time after another."""
+
+    window_s: float  # how long a stretch should be
+
+    def begin(self) -> None:
+        """What happened until now does not count."""
+
+    def look(self) -> Crowds:
+        """Ends a stretch, and begins the next."""
+
+
+def contention_on(device: Device) -> Contention:
+    return GpuContention(device) if device.device_kind == "gpu" else CpuContention(device)
+
+
+class GpuContention:
+    """Counts the processes that came after it was made."""
+
+    window_s = 0.1  # a query takes milliseconds
 
     def __init__(self, device: Device) -> None:
-        self._device = device
-        self._began = self._glanced = time.monotonic()
-        self._first = self._most = self._reading()
+        self._device_id = device.device_id
+        self._first = len(gpus.processes(self._device_id))
 
-    def glance(self) -> None:
-        if self._device.device_kind == "gpu" and time.monotonic() - self._glanced > _GLANCE_S:
-            self._most, self._glanced = max(self._most, self._reading()), time.monotonic()
+    def begin(self) -> None:
+        """A count tells only of its moment."""
 
-    def outside_load(self) -> float:
-        """On a CPU, the cores that others kept busy; on a GPU, how many processes came."""
-        rise = max(self._most, self._reading()) - self._first
-        if self._device.device_kind == "gpu":
-            return rise
-        seconds = time.monotonic() - self._began
-        return rise / seconds if seconds >= _LEAST_S else 0.0
+    def look(self) -> Crowds:
+        came = len(gpus.processes(self._device_id)) > self._first
+        return lambda threads: came
 
-    def crowds(self, load: float, threads: int) -> bool:
-        """Others on spare cores take none from a cell."""
-        return load > (
-            len(affinity()) - threads + max(_SLACK_CORES, _SLACK_SHARE * threads) if threads else 0
-        )
 
-    def _reading(self) -> float:
-        if self._device.device_kind == "gpu":
-            return len(gpus.processes(self._device.device_id))
+class _Reading(NamedTuple):
+    at: float
+    own_s: float  # processor time of this process
+    all_s: float  # and of all processes, on the cores that this one may use
+    quotas: dict[Path, host.QuotaUse]
+
+
+class CpuContention:
+    """Others can take a cell's cores, or use up a quota that it shares with them."""
+
+    window_s = 0.25  # the system counts processor time in hundredths of a second
+
+    def __init__(self, device: Device, root: Path = host.ROOT) -> None:
+        self._described_quota = device.cpu_quota or math.inf
+        self._root = root
+        self._readings: list[_Reading] = []
+
+    def begin(self) -> None:
+        self._readings = [self._read()]
+
+    def look(self) -> Crowds:
+        now = self._read()
+        # A stretch that is too short to judge is extended into the past.
+        old = [reading for reading in self._readings if now.at - reading.at >= self.window_s]
+        self._readings = [*self._readings[max(len(old) - 1, 0) :], now]
+        return self._between(old[-1], now) if old else lambda threads: False
+
+    def _between(self, then: _Reading, now: _Reading) -> Crowds:
+        def others(used_s: float) -> float:
+            """The cores that they kept busy."""
+            return (used_s - (now.own_s - then.own_s)) / (now.at - then.at)
+
+        cores, load = len(host.affinity()), others(now.all_s - then.all_s)
+        throttled = [
+            (use.cores, others(use.used_s - before.used_s))
+            for folder, use in now.quotas.items()
+            if use.throttles > (before := then.quotas.get(folder, use)).throttles
+        ]
+
+        def crowds(threads: int) -> bool:
+            slack = max(_SLACK_CORES, _SLACK_SHARE * threads)
+            # Others on spare cores take none from a cell, but throttling stops every thread. A probe that
+            # uses up its usual quota by itself shows the speed that the node really has.
+            return load > cores - threads + slack or any(
+                rivals > slack * min(quota, 1) or quota < self._described_quota for quota, rivals in throttled
+            )
+
+        return crowds
+
+    def _read(self) -> _Reading:
         cores = psutil.cpu_times(percpu=True)
-        ours = (cores[core] for core in affinity() if core < len(cores))
-        return sum(core.user + core.nice + core.system for core in ours) - time.process_time()
+        ours = (cores[core] for core in host.affinity() if core < len(cores))
+        all_s = sum(core.user + core.nice + core.system for core in ours)
+        return _Reading(time.monotonic(), time.process_time(), all_s, host.quota_use(self._root))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -19,6 +20,14 @@ ROOT = Path("/")
 ISA = re.compile(r"s?sse[\d_]*|avx.*|fma|f16c|bmi\d|amx.*|neon|asimd.*|sve.*|sme2?|fphp|bf16|i8mm")
 _ARCH = {"amd64": "x86_64", "arm64": "aarch64"}
 _UNLIMITED = 2**60
+
+
+class QuotaUse(NamedTuple):
+    """A cgroup's CPU quota, and its counters."""
+
+    cores: float
+    used_s: float  # by all of its processes
+    throttles: int  # periods in which the quota ran out
 
 
 def node_name() -> str:
@@ -56,13 +65,25 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def cpu_quota(root: Path = ROOT) -> float | None:
     """The tightest limit on the way up the cgroup tree, in cores."""
-    quotas = []
+    return min((use.cores for use in quota_use(root).values()), default=None)
+
+
+def quota_use(root: Path = ROOT) -> dict[Path, QuotaUse]:
+    """By folder, for each cgroup on the way up that has a quota."""
+    found, mounts = {}, root / "sys/fs/cgroup"
     for folder in _cgroups(root, "cpu"):
         pair = _read(folder / "cpu.max").split()
         quota, period = pair or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
-        if quota.isdigit() and period.isdigit():
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=None)
+        if not (quota.isdigit() and period.isdigit()):
+            continue
+        counters = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "cpu.stat"), re.MULTILINE))
+        if pair:
+            used_s = int(counters.get("usage_usec", 0)) / 1e6
+        else:  # version 1 counts time in a controller of its own, which may be mounted apart
+            apart = mounts.joinpath("cpuacct", *folder.relative_to(mounts).parts[1:])
+            used_s = int(_read(folder / "cpuacct.usage") or _read(apart / "cpuacct.usage") or 0) / 1e9
+        found[folder] = QuotaUse(int(quota) / int(period), used_s, int(counters.get("nr_throttled", 0)))
+    return found
 
 
 def free_memory_bytes(root: Path = ROOT) -> int:

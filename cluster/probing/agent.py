@@ -15,7 +15,7 @@ from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remot
 from passport.cluster.runtime.reservations import release, reserved
 from passport.kernels import catalogue
 from passport.kernels.catalogue import unmeasured
-from passport.kernels.probe import Progress
+from passport.kernels.probe import cut_short
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
 from passport.model.panel import Panel
@@ -53,7 +53,9 @@ class _Held:
 class Agent:
     def __init__(self) -> None:
         reveal_gpus()
-        self._progress: Progress = (0, "reserving devices")
+        self._progress = 0.0, "reserving devices"
+        # By sweep and device: what stands if the caller can wait no longer.
+        self._reports: dict[str, dict[str, DeviceReport]] = {}
 
     def describe(self, ray_node: dict[str, Any]) -> Node:
         return describe(ray_node)
@@ -66,28 +68,31 @@ class Agent:
             for d in node.devices
         ]
 
-    def progress(self) -> Progress:
+    def progress(self) -> tuple[float, str]:
         return self._progress
+
+    def so_far(self, sweep_id: str) -> dict[str, DeviceReport]:
+        return dict(self._reports.get(sweep_id, {}))
 
     def sweep(self, order: Order, registry: Remote) -> Passport:
         self._order = order
         self._end = time.monotonic() + order.limit_s
         # One at a time, as they share the host's memory and cores. GPUs first: idle, they cost the most.
         devices = [d for d in reversed(order.node.devices) if d.device_id in order.device_ids]
-        reports = []
+        reports = self._reports[order.sweep_id] = {}
         with ExitStack() as stack:
             held, excuses = self._reserve(devices, stack)
             cores = next((d.cores for d in devices if d.cores and d.device_id in held), 1)
             for index, device in enumerate(devices):
                 if hold := held.get(device.device_id):
-                    reports.append(self._measure(device, hold.prober, cores, index, len(devices)))
+                    reports[device.device_id] = self._measure(device, hold.prober, cores, index, len(devices))
                     hold.prober.kill()
                     release(hold.reservation)
                 else:
-                    reports.append(unmeasured(device, order.panel, *excuses[device.device_kind]))
+                    reports[device.device_id] = unmeasured(device, order.panel, *excuses[device.device_kind])
         others = [d for d in order.node.devices if order.roll_call and d not in devices]
-        reports += [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
-        passport = order.node.passport(order.sweep_id, reversed(reports))
+        listed = [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
+        passport = order.node.passport(order.sweep_id, reversed([*reports.values(), *listed]))
         registry.ask("push", passport)
         return passport
 
@@ -132,18 +137,27 @@ class Agent:
         panel, (host, pid) = self._order.panel, self._order.caller
         limit_s = (self._end - time.monotonic()) / (count - index)
         end, doing = time.monotonic() + limit_s, "starting"
+        interim: DeviceReport | None = None
+        status: Status
         try:
             excused = [pid] if host == socket.gethostname() else []
-            prober.ask("begin", device, panel, _SOFT_LIMIT * limit_s, cores, excused, timeout_s=limit_s)
+            # Any call waits for the prober to start, which on an overloaded node uses up much of its time.
+            prober.ask("__repr__", timeout_s=limit_s)
+            left_s = end - time.monotonic()
+            prober.ask("begin", device, panel, _SOFT_LIMIT * left_s, cores, excused, timeout_s=left_s)
             while True:
                 step = prober.ask("advance", timeout_s=min(end - time.monotonic(), _LONGEST_STEP_S))
                 if isinstance(step, DeviceReport):
                     return step
-                doing = step[1]
-                self._progress = (index + step[0]) / count, f"{device.device_kind}: {doing}"
+                doing, interim = step.doing, step.interim or interim
+                self._progress = (index + step.share) / count, f"{device.device_kind}: {doing}"
+                if step.interim:
+                    late = cut_short(step.interim, "timeout", f"ran out of time at: {doing}")
+                    self._reports[self._order.sweep_id][device.device_id] = late
         except NoAnswerError:
-            return unmeasured(device, panel, "timeout", f"hung, or ran out of time, at: {doing}")
+            status, reason = "timeout", f"hung, or ran out of time, at: {doing}"
         except ActorLostError:
-            return unmeasured(device, panel, "failed", f"the probe crashed at: {doing}")
+            status, reason = "failed", f"the probe crashed at: {doing}"
         except PassportError as error:
-            return unmeasured(device, panel, "failed", str(error))
+            status, reason = "failed", str(error)
+        return cut_short(interim, status, reason) if interim else unmeasured(device, panel, status, reason)

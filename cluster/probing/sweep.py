@@ -29,7 +29,7 @@ from passport.model.errors import ClusterError, PassportError, StoreError, unkno
 from passport.model.nodes import Node, name_apart
 from passport.model.outcome import Outcome, troubles_of
 from passport.model.panel import MAX_AGE_S, Panel, choose_panel, load_panel
-from passport.model.records import Passport, Status, SweepResult, Trouble
+from passport.model.records import DeviceReport, Passport, Status, SweepResult, Trouble
 
 OnProgress = Callable[[str, float, str], None]  # node, share done, what it is doing
 
@@ -37,6 +37,10 @@ _DESCRIBE_S = 45
 _POLL_S = 0.5
 _DYING_S = 1
 _REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
+_SAVING_SHARE = 0.25  # in this last part of their time, the nodes are asked for what they have so far
+
+# `passport watch` tells this from a device that Ray has given away by the word "outside".
+DISTURBED = "every cell was disturbed by work outside the sweep; sweep again when the device is idle"
 
 
 def sweep(
@@ -54,7 +58,8 @@ def sweep(
     """Measure the cluster's devices and store their passports.
 
     A node that cannot be measured raises nothing: it is listed in the result's `troubles`, as is a device
-    that is degraded. `stale` leaves out the devices whose passport still stands.
+    that is degraded, or on which every cell was disturbed. `stale` leaves out the devices whose passport
+    still stands.
     """
     chosen = choose_panel(panel, _listed(classes), deadline_s)
     connect(address)
@@ -110,6 +115,17 @@ def roll_call(registry: Remote) -> SweepResult:
 
 def _listed(names: Iterable[str] | str) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _trouble(node: str, report: DeviceReport) -> Trouble | None:
+    status, reason = report.status, report.reason or ""
+    if status == "ok":
+        if {m.shared for m in report.measurements if m.status == "ok"} != {True}:
+            return None
+        status, reason = "busy", DISTURBED
+    elif status == "not_probed" and not report.measurements:
+        return None
+    return Trouble(node=node, device_id=report.device.device_id, status=status, reason=reason)
 
 
 class _Sweep:
@@ -178,6 +194,7 @@ class _Sweep:
     ) -> tuple[SweepResult, dict[str, Outcome]]:
         self._passports: list[Passport] = []
         self._troubles: list[Trouble] = []
+        self._so_far: dict[str, dict[str, DeviceReport]] = {}  # by Ray's node id, and device
         self._roll_call, ask = whole_cluster, self._registry.ask
         for node in nodes:
             self._agent(node.ray_node_id)
@@ -250,10 +267,14 @@ class _Sweep:
             answer = self._agents[node.ray_node_id].send("sweep", order, self._registry)
             running[answer], self._unfinished[answer] = node, order
         polls: dict[str, Any] = {}
+        saves: dict[str, Any] = {}
         while running:
             done = ready_among(list(running), _POLL_S, count=1)
             if self._stop and self._stop.is_set():
                 raise ClusterError("the sweep was stopped")
+            if self._end - time.monotonic() < _REPORTING_S + _SAVING_SHARE * limit_s:
+                for node, reports in self._poll(running.values(), saves, "so_far", self._sweep_id):
+                    self._so_far[node.ray_node_id] = reports
             for answer in list(running) if time.monotonic() > self._end else ready_among(list(running)):
                 node = running.pop(answer)
                 try:
@@ -264,31 +285,30 @@ class _Sweep:
                 except PassportError as error:
                     self._give_up(node, error)
             if self._progress and not done:
-                self._poll(running.values(), polls, self._progress)
+                for node, progress in self._poll(running.values(), polls, "progress"):
+                    self._progress(node.name, *progress)
 
-    def _poll(self, nodes: Iterable[Node], polls: dict[str, Any], report: OnProgress) -> None:
+    def _poll(self, nodes: Iterable[Node], polls: dict[str, Any], *question: str) -> list[tuple[Node, Any]]:
         """Never waits, and keeps one question open for each node: a frozen one must not hold up the rest."""
+        answers = []
         for node in nodes:
             try:
-                if node.name in polls:
-                    report(node.name, *fetch(polls[node.name], 0))
+                if node.ray_node_id in polls:
+                    answers.append((node, fetch(polls[node.ray_node_id], 0)))
             except ClusterError:
                 continue
-            polls[node.name] = self._agents[node.ray_node_id].send("progress")
+            polls[node.ray_node_id] = self._agents[node.ray_node_id].send(*question)
+        return answers
 
     def _accept(self, passport: Passport) -> None:
         self._passports.append(passport)
-        troubles = [
-            Trouble(node=passport.node, device_id=r.device.device_id, status=r.status, reason=r.reason or "")
-            for r in passport.reports
-            if r.status != "ok" and (r.measurements or r.status != "not_probed")
-        ]
+        troubles = [trouble for r in passport.reports if (trouble := _trouble(passport.node, r))]
         self._troubles += troubles
         if self._progress:
             self._progress(passport.node, 1, troubles[0].status if troubles else "done")
 
     def _give_up(self, node: Node, error: PassportError) -> None:
-        """Write the passport that a node could not."""
+        """Write the passport that a node could not, from what it had told so far."""
         self._agents[node.ray_node_id].kill()
         status: Status = "timeout" if isinstance(error, NoAnswerError) else "failed"
         reason, present = str(error), True
@@ -297,11 +317,13 @@ class _Sweep:
         elif isinstance(error, ActorLostError):
             present = _responds(node.ray_node_id)
             reason = "the sweep's process on the node died" if present else "the node died"
+        saved = self._so_far.get(node.ray_node_id, {}) if isinstance(error, NoAnswerError) else {}
         if not node.devices:
             self._troubles.append(Trouble(node=node.name, status=status, reason=reason))
             return
         reports = (
-            unmeasured(device, self._panel, status, reason, present=present) for device in node.devices
+            saved.get(device.device_id) or unmeasured(device, self._panel, status, reason, present=present)
+            for device in node.devices
         )
         passport = node.passport(self._sweep_id, reports)
         self._registry.ask("push", passport)
