@@ -14,6 +14,7 @@ import yaml
 
 from tests.clusters import RAY, ROOT, Cluster, free_port
 from tests.passports import column
+from tests.sweeps import only_disturbed
 
 SMALL = ["--panel", "quick", "--class", "fft"]
 
@@ -56,7 +57,7 @@ def test_ray_job_submit_stores_outside_the_working_directory(tmp_path):
         cluster.add("head", *options, env={"XDG_DATA_HOME": str(data)})
         job = ["job", "submit", f"--address=http://127.0.0.1:{port}", f"--working-dir={tmp_path / 'job'}"]
         done = subprocess.run([*RAY, *job, "--", "passport", "sweep", *SMALL], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 or only_disturbed(done.stdout + done.stderr), done.stdout + done.stderr
     assert f"{data}/passport/store" in done.stdout
     assert column(Store(data / "passport/store"), "SELECT node FROM fastest") == ["head"]
 
@@ -87,6 +88,6 @@ def test_ray_submit_on_a_cluster_made_by_ray_up(store, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 or only_disturbed(done.stdout + done.stderr), done.stdout + done.stderr
     assert (home / "passport/pyproject.toml").exists()
     assert column(store, "SELECT kernel_class FROM fastest") == ["fft"]

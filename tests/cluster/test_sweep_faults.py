@@ -17,6 +17,7 @@ from tests.clusters import ROOT, Cluster, eventually
 from tests.panels import TINY
 from tests.passports import column
 from tests.plugins import faulty
+from tests.sweeps import only_disturbed, rivals, troubles
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def cluster(tmp_path_factory):
 
 def outcome(store, result):
     assert column(store, "SELECT DISTINCT status FROM measurements WHERE node = 'sound'") == ["ok"]
-    (trouble,) = result.troubles
+    (trouble,) = troubles(result)
     assert trouble.node == "sick"
     return trouble
 
@@ -56,9 +57,50 @@ def test_a_hang_ends_at_the_deadline(cluster, store):
     assert time.monotonic() - start < 30
 
 
+@pytest.mark.slow
+def test_a_hang_keeps_the_cells_that_were_measured(cluster, store):
+    cluster.fault.write_text("stall")
+    result = passport.sweep(TINY, nodes="sick", store=store, deadline_s=20)
+    assert [trouble.status for trouble in result.troubles] == ["timeout"]
+    assert column(store, "SELECT DISTINCT size FROM latest WHERE backend = 'cpu' ORDER BY 1") == [64, 256]
+
+
+@pytest.mark.slow
+def test_a_node_that_freezes_keeps_the_cells_that_it_had_told_of(cluster, store, monkeypatch):
+    monkeypatch.setattr("passport.cluster.probing.sweep._SAVING_SHARE", 1)
+    cluster.fault.write_text("stall")
+
+    def freeze():
+        eventually(lambda: cluster.fault.read_text() == "hanging", 20)
+        time.sleep(3)
+        cluster.nodes["sick"].signal(signal.SIGSTOP)
+
+    freezer = threading.Thread(target=freeze)
+    freezer.start()
+    try:
+        result = passport.sweep(TINY, nodes="sick", store=store, deadline_s=20)
+    finally:
+        freezer.join()
+        cluster.nodes["sick"].signal(signal.SIGCONT)
+    assert [trouble.status for trouble in result.troubles] == ["timeout"]
+    assert column(store, "SELECT DISTINCT size FROM latest WHERE backend = 'cpu' ORDER BY 1") == [64, 256]
+
+
+@pytest.mark.slow
+def test_a_device_that_stays_disturbed_exits_3(cluster, store, cli, tmp_path):
+    (tmp_path / "p.toml").write_text(
+        'budget_s = 1\nsiblings = false\n[[probe]]\nclass = "fft"\nsizes = [1048576]'
+    )
+    options = "--panel", "p.toml", "--node", "sound", "--address", cluster.address, "--store", store.path
+    with rivals():
+        done = cli("sweep", *options, code=3)
+    assert only_disturbed(done.stderr)
+    assert column(store, "SELECT DISTINCT shared FROM measurements WHERE status = 'ok'") == [True]
+
+
 def test_a_node_that_dies_is_reported_and_stops_winning(cluster, store):
     cluster.fault.write_text("")
-    assert passport.sweep(TINY, store=store).ok
+    assert troubles(passport.sweep(TINY, store=store)) == []
     cluster.fault.write_text("hang")
 
     def kill():
@@ -87,7 +129,7 @@ def test_workers_need_only_the_dependencies(cluster, store, tmp_path):
         cluster.add(name, python=environment_without(tmp_path / name, *lacking), env={"PYTHONPATH": ""})
     result = passport.sweep(TINY, nodes=["bare", "lacking"], store=store)
     assert column(store, "SELECT DISTINCT node FROM latest") == ["bare"]
-    (trouble,) = result.troubles
+    (trouble,) = troubles(result)
     assert trouble.node == "lacking" and "'numba' is not installed" in trouble.reason
 
 

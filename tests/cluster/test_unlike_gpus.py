@@ -8,6 +8,7 @@ import passport
 from passport.kernels import gpus
 from tests.clusters import ROOT, Cluster
 from tests.panels import TINY
+from tests.sweeps import troubles
 
 pytestmark = pytest.mark.skipif(bool(gpus.discover().visible), reason="the real driver would answer too")
 STAND_IN = {"PYTHONPATH": str(ROOT / "tests/plugins/nvml")}
@@ -23,7 +24,7 @@ def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
     with Cluster() as cluster:
         cluster.add("box", gpus=3, env=STAND_IN | environment)
         cluster.connect()
-        assert {trouble.status for trouble in passport.sweep(TINY, store=store).troubles} == {"not_probed"}
+        assert {trouble.status for trouble in troubles(passport.sweep(TINY, store=store))} == {"not_probed"}
         with passport.Fleet(store=store, exclude="GPU-0") as fleet:
             for device, seen in (("GPU-2", "2"), ("GPU-1", "1"), ("box", "")):
                 future = fleet.submit(task.options(device=device))

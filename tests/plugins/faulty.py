@@ -1,5 +1,6 @@
 """A backend that stands in for broken hardware. The file that FAULT_FILE names says how it is broken."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -14,10 +15,14 @@ from passport.model.kernel import KernelSpec
 def bind(call):
     fault = Path(os.environ["FAULT_FILE"]).read_text()
 
+    runs = itertools.count()
+
     def run():
         if fault == "crash":
             os.abort()
-        if fault == "hang":
+        if fault == "stall" and next(runs) < 3:  # slow enough for interim reports, before it hangs
+            time.sleep(0.6)
+        elif fault in ("hang", "stall"):
             Path(os.environ["FAULT_FILE"]).write_text("hanging")
             time.sleep(3600)
         if fault == "raise":

@@ -12,6 +12,7 @@ import passport
 from passport.cluster.runtime import reservations
 from tests.clusters import eventually
 from tests.panels import TINY
+from tests.sweeps import troubles
 
 
 @pytest.fixture(scope="class")
@@ -45,7 +46,7 @@ class TestUnderAFlood:
 
     @pytest.mark.slow
     def test_a_sweep_measures(self, swept):
-        assert passport.sweep(TINY.model_copy(update={"reserve_s": 30})).troubles == ()
+        assert troubles(passport.sweep(TINY.model_copy(update={"reserve_s": 30}))) == []
 
 
 def test_idle_lanes_go_back_and_nested_calls_finish(swept):

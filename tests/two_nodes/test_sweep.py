@@ -5,6 +5,7 @@ import ray
 import passport
 from tests.panels import TINY
 from tests.passports import column
+from tests.sweeps import troubles
 from tests.two_nodes.conftest import needs_x86
 
 
@@ -26,7 +27,7 @@ def test_the_node_with_newer_instructions_wins_and_gets_a_lone_gemm(unlike, swep
 
 
 def test_a_passport_describes_its_node(unlike, swept):
-    assert unlike.swept.ok and unlike.swept.nodes == 2
+    assert not troubles(unlike.swept) and unlike.swept.nodes == 2
     (row,) = swept.records("FROM passports WHERE node = 'new'")
     assert (row["cores"], row["ray_node_id"]) == (1, unlike.nodes["new"].ray_node_id)
     assert row["isa"] and row["memory_bytes"] and row["copy_bytes_per_s"]
@@ -39,7 +40,7 @@ def test_a_busy_node_is_reported_and_keeps_its_rank(unlike, swept):
     ray.get(holder.__ray_ready__.remote())
     result = passport.sweep(TINY)
     ray.kill(holder)
-    assert [(t.node, t.status) for t in result.troubles] == [("new", "busy")]
+    assert [(t.node, t.status) for t in troubles(result)] == [("new", "busy")]
     assert column(swept, "SELECT DISTINCT node FROM latest WHERE size = 64") == ["old"]
     assert column(swept, "SELECT node FROM fastest") == before
 

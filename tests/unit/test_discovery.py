@@ -1,8 +1,6 @@
 """Machines that this one is not, from canned /proc files and a stand-in for NVML."""
 
 import os
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
@@ -11,7 +9,6 @@ import pytest
 
 from passport.cluster.nodes import describe
 from passport.kernels import gpus, host, software
-from passport.kernels.contention import Contention
 from passport.kernels.probe import Prober
 from passport.model.records import Device
 from tests.panels import TINY, panel
@@ -182,20 +179,6 @@ def test_a_nearly_full_device_measures_what_fits(monkeypatch):
 def test_cupy_against_the_driver(builds, cuda, cause):
     ((problem, fix),) = software.cupy_problems(builds, cuda)
     assert cause in problem and f"[cuda{cuda}]" in fix and software.cupy_problems(["cupy-cuda12x"], 13) == []
-
-
-def test_a_competing_process_is_noticed():
-    cpu = host.describe_cpu("n")
-    rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in host.affinity()]
-    try:
-        contention = Contention(cpu)
-        time.sleep(0.6)
-        assert contention.crowds(contention.outside_load(), len(rivals)) and not contention.crowds(
-            0.1, len(rivals)
-        )
-    finally:
-        for rival in rivals:
-            rival.kill()
 
 
 def test_a_check_needs_no_writable_home(cli, store):

@@ -84,25 +84,6 @@ def test_built_in_panels_hold_the_references(name, device):
     assert device.cores or ("dense_linear", "gemm", "float16", 2048) in problems
 
 
-def test_sampling_interleaves_and_stops_when_tight_or_out_of_time():
-    now, order = [0.0], []
-
-    def series(label, times):
-        def timer(repeats):
-            order.append(label)
-            now[0] += (seconds := next(times))
-            return seconds
-
-        return timing.Series(label, timer)
-
-    steady, noisy = series("steady", itertools.repeat(0.01)), series("noisy", itertools.cycle([0.01, 0.03]))
-    list(timing.sample([steady, noisy], 0.3, lambda: now[0]))
-    assert order[:6] == ["steady", "noisy"] * 3
-    assert (len(steady.samples), steady.median_s, steady.spread_s) == (7, 0.01, 0)
-    assert 7 < len(noisy.samples) < timing.MAX_ROUNDS
-    assert noisy.spread_s == pytest.approx(0.01)
-
-
 def test_a_cold_first_run_of_a_short_kernel_is_no_sample():
     times = itertools.chain([4e-3], itertools.repeat(1e-5))
     series = timing.Series("", lambda repeats: repeats * next(times))

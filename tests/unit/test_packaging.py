@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 
+from passport.model.records import SweepResult
 from tests.clusters import ROOT
+from tests.sweeps import troubles
 
 PIP = [sys.executable, "-m", "pip", "-q"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
@@ -40,9 +42,11 @@ def test_it_sweeps_when_installed_from_a_git_url(repository, tmp_path):
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, f"git+file://{repository}"], check=True)
     script = (
         "import passport, passport.kernels.host as host; print(host.__file__);"
-        "print(passport.sweep('quick', classes='fft', store='s').ok)"
+        "print(passport.sweep('quick', classes='fft', store='s').model_dump_json(exclude={'passports'}))"
     )
     paths = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
-    assert output.split() == [str(site / "passport/kernels/host.py"), "True"]
+    file, result = output.splitlines()
+    assert file == str(site / "passport/kernels/host.py")
+    assert troubles(SweepResult.model_validate_json(result)) == []
