@@ -1,8 +1,10 @@
 """Whether another process uses a device while it is being timed."""
 
 import math
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,6 +15,8 @@ from passport.model.records import Device
 
 # Ray's own daemons take a little of every node.
 _SLACK_CORES, _SLACK_SHARE = 0.3, 0.1
+# Names the process that asks for each turn. It works between turns, and much so if they are short.
+AGENT_PID_VARIABLE = "PASSPORT_AGENT_PID"
 
 Crowds = Callable[[int], bool]  # whether a cell of so many threads was disturbed
 
@@ -52,7 +56,7 @@ class GpuContention:
 
 class _Reading(NamedTuple):
     at: float
-    own_s: float  # processor time of this process
+    own_s: float  # processor time of this process and its agent
     all_s: float  # and of all processes, on the cores that this one may use
     quotas: dict[Path, host.QuotaUse]
 
@@ -103,4 +107,12 @@ class CpuContention:
         cores = psutil.cpu_times(percpu=True)
         ours = (cores[core] for core in host.affinity() if core < len(cores))
         all_s = sum(core.user + core.nice + core.system for core in ours)
-        return _Reading(time.monotonic(), time.process_time(), all_s, host.quota_use(self._root))
+        return _Reading(time.monotonic(), _own_s(), all_s, host.quota_use(self._root))
+
+
+def _own_s() -> float:
+    used_s = time.process_time()
+    with suppress(KeyError, ValueError, psutil.Error):
+        agent = psutil.Process(int(os.environ[AGENT_PID_VARIABLE])).cpu_times()
+        used_s += agent.user + agent.system
+    return used_s

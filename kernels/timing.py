@@ -121,10 +121,10 @@ class Sampler:
         end = self._clock() + budget_s
         while True:
             idle = True
-            for cell, rivals in _next_round(cells):
+            for cell, claimants in _next_round(cells):
                 left_s = end - self._clock()
                 # A slow cell must not eat the time of many quick ones.
-                if cell.cost_s < left_s * min(1, 4 / rivals):
+                if cell.cost_s < left_s * min(1, 4 / claimants):
                     yield 1 - 0.4 * left_s / budget_s, cell
                     self._turn(cell)
                     idle = False

@@ -1,5 +1,6 @@
 """A sweep's actor on one node: it reserves the devices, has each measured, and pushes the passport."""
 
+import os
 import socket
 import time
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remot
 from passport.cluster.runtime.reservations import release, reserved
 from passport.kernels import catalogue
 from passport.kernels.catalogue import unmeasured
+from passport.kernels.contention import AGENT_PID_VARIABLE
 from passport.kernels.probe import cut_short
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
@@ -117,6 +119,7 @@ class Agent:
                 release(reservation)
                 continue
             options: dict[str, Any] = {"num_cpus": cpu.cores} if cpu else {"num_gpus": 1}
+            options["environment"] = {AGENT_PID_VARIABLE: str(os.getpid())}
             prober = Remote(DeviceProber, "cpu" if cpu else "gpu", where=reservation, **options)
             stack.callback(prober.kill)
             granted.append((cpu, _Held(prober, reservation)))

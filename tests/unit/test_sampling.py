@@ -197,6 +197,14 @@ def test_a_quota_below_one_core(container):
     assert elapse(0.25, 0.25, True)(1)
 
 
+def test_the_agent_that_asks_for_the_turns_is_no_rival(container, monkeypatch):
+    used_s = iter([0, 0.5])
+    agent = SimpleNamespace(cpu_times=lambda: SimpleNamespace(user=next(used_s), system=0))
+    monkeypatch.setattr(contention.psutil, "Process", {7: agent}.get)
+    monkeypatch.setenv(contention.AGENT_PID_VARIABLE, "7")
+    assert not container(1)(0.5, 0.5, True)(1)
+
+
 def test_a_short_stretch_is_judged_with_the_time_before_it(container):
     elapse = container(2)
     elapse(1, 1, True)
