@@ -164,6 +164,7 @@ def test_ray_options_spread_by_speed(swept):
 def test_over_a_ray_client(unlike, swept):
     script = f"""
 import numpy as np, passport, ray
+from tests.sweeps import troubles
 ray.init("ray://127.0.0.1:{unlike.client_port}")
 with passport.Fleet() as fleet:
     made = fleet.submit(np.ones, 10**6)
@@ -171,7 +172,7 @@ with passport.Fleet() as fleet:
     print(sum(fleet.map(abs, range(100))), repr(fleet.submit(divmod, 1, 0).exception())[:17])
     print(fleet.submit(ray.remote(resources={{"special": 1}})(lambda x: x.size), np.ones(10**6)).result())
 print(ray.get(ray.remote(lambda: 1).options(**passport.ray_options("dense_linear")).remote()))
-print(passport.sweep("quick", classes="fft", nodes="new").ok)
+print(not troubles(passport.sweep("quick", classes="fft", nodes="new")))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     expected = "1000000.0 1000000.0 4950 ZeroDivisionError 1000000 1 True"

@@ -189,3 +189,8 @@ def test_a_summary_after_each_sweep_changes_no_answer(tmp_path_factory, probes):
     summarised = digests()
     summary.clear(store.folder)
     assert digests() == summarised
+
+
+def test_a_result_of_one_sample_is_doubtful(store):
+    record(store, {"a": [report("a", measured(1.0)._replace(samples=1, spread_s=None))], "b": 2.0})
+    assert column(store, "SELECT doubt FROM latest ORDER BY node") == ["unsteady", None]

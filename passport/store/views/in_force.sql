@@ -6,7 +6,7 @@ SELECT
     CASE
         WHEN c.status <> 'ok' THEN NULL
         WHEN c.shared THEN 'shared'
-        WHEN c.spread_s > 0.2 * c.latency_s THEN 'unsteady'
+        WHEN c.spread_s > 0.2 * c.latency_s OR c.samples < 3 THEN 'unsteady'
         WHEN c.measured_at < d.stale_before THEN 'old'
     END AS doubt,
     -- Where the true latency may lie. Another process only ever slows a run, and may do so severalfold.
