@@ -63,5 +63,8 @@ def prune(
     older_s = parse_duration(older_than)
     with writing(store, address) as service:
         gone, kept = service.ask("apply", "repair.prune", older_s, dry_run)
-    rest = f" {kept} old one(s) stay: they hold the newest passport of a device in use." * bool(kept)
+    rest = (
+        f" {kept} old one(s) stay: they hold the newest passport of a device in use, or show a fault."
+        * bool(kept)
+    )
     note(f"{'Would delete' if dry_run else 'Deleted'} {gone} sweep(s).{rest}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from passport.drift import tracks as tracking
 from passport.store import writer
@@ -31,18 +32,21 @@ def load(database: Database) -> Any:
     """Two prunes at once may each have left a file."""
     newest = "QUALIFY 1 = row_number() OVER (PARTITION BY key ORDER BY last_at DESC)"
     fields = ", ".join(f'"{name}"' for name in _FIELDS)
-    query = f"SELECT series_key(r) AS key, {fields} FROM stored_baselines AS r {newest}"
+    key = "if(device_id IS NULL, hashed, series_key(r))"
+    query = f"SELECT {key} AS key, {fields} FROM stored_baselines AS r {newest}"
     return structured(database.run(query), tracking.TRACK)
 
 
 def keep(database: Database, tracks: Any) -> None:
     """In the place of those kept so far, which `tracks` must take in."""
     known = f"SELECT {_SERIES} FROM cells UNION SELECT {_SERIES} FROM stored_baselines"
-    series = database.table(f"SELECT *, series_key(r) AS key FROM ({known}) AS r")
-    places = tracking.find(tracks, series["key"].to_numpy())
-    series, rows = series.drop_columns("key").filter(pa.array(places >= 0)), tracks[places[places >= 0]]
+    named = database.table(f"SELECT *, series_key(r) AS key FROM ({known}) AS r")
+    keys = pa.array(np.ascontiguousarray(tracks["key"]))
+    # A series that no stored row names any more has only its hash.
+    series = named.drop_columns("key").take(pc.index_in(keys, named["key"].combine_chunks()))
+    series = series.add_column(0, "hashed", keys)
     for name in _FIELDS:
-        series = series.append_column(name, pa.array(np.ascontiguousarray(rows[name])))
+        series = series.append_column(name, pa.array(np.ascontiguousarray(tracks[name])))
     writer.create(database.folder)
     data = parquet(series.cast(schema(BASELINES)), compact=True)
     database.folder.write({published_name(BASELINES, new_name()): data})

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from passport.registry.judging import STAYED_MISSING
 from passport.store import Store, summary, writer
 from passport.store.encode import parquet
 from passport.store.layout import BASELINES, BATCH_TABLES, LOGS, SPARES, Listing, new_name, published_name
 
 AHEAD = timedelta(days=1)  # clocks that differ by less only keep their order
-_LONGEST_SPELL = timedelta(days=7)
+_FAR_AHEAD, _ONE_COMMAND = timedelta(days=7), timedelta(hours=1)
 _EPOCH_COLUMNS = ("last_at", "normal_at", "since", "accepted_at")  # of baselines, in seconds
 _TIMES = """
     SELECT batch, unnest([started_at, finished_at]) AS "at" FROM stored_sweeps
@@ -29,10 +31,9 @@ def mend(store: Store, now: datetime) -> bool:
     rows = store.read(lambda database: database.run(_TIMES).fetchall(), published_only=True)
     limit = now + AHEAD
     future = [at for _, at in rows if at and at > limit]
-    installed = datetime.fromtimestamp(Path(__file__).stat().st_mtime, UTC)
-    if not future or max(future) - min(future) > _LONGEST_SPELL or now < installed - AHEAD:
-        return False
     last_true = max((at for _, at in rows if at and at <= limit), default=None)
+    if not future or not _are_outliers(min(future), max(future), last_true, now):
+        return False
     start, end = max(min(future) - timedelta(hours=1), limit), max(future)
     span_us = _us(end) - _us(start)
     low_us = max(_us(now) - span_us, _us(last_true) + 1 if last_true else 0)
@@ -52,6 +53,14 @@ def mend(store: Store, now: datetime) -> bool:
     return True
 
 
+def _are_outliers(first: datetime, last: datetime, last_true: datetime | None, now: datetime) -> bool:
+    """A clock that is behind also sees times in the future, but as the rest of an unbroken history."""
+    lead, installed = first - now, datetime.fromtimestamp(Path(__file__).stat().st_mtime, UTC)
+    if lead < _FAR_AHEAD or now < installed - AHEAD:
+        return False
+    return last - first < (lead / 4 if last_true and now - last_true < lead else _ONE_COMMAND)
+
+
 def _us(at: datetime) -> int:
     return (at - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
@@ -67,7 +76,10 @@ def _rewrite(store: Store, names: list[str], move: Callable[[Any], Any]) -> None
             not new.equals(old) for new, old in zip(columns, table.columns, strict=True) if new is not old
         ):
             originals[f"{home}/{name}"] = Path(folder.local([name])[0]).read_bytes()
-            mended[name] = parquet(pa.table(columns, schema=table.schema), compact=True)
+            table = pa.table(columns, schema=table.schema)
+            if "action" in table.column_names:  # by that clock, a node had been missing for long
+                table = table.filter(pc.not_equal(table["reason"].fill_null(""), STAYED_MISSING))
+            mended[name] = parquet(table, compact=True)
             if name.startswith("verdicts/"):
                 mended[f"{SPARES}/{name}"] = mended[name]
     folder.write(originals)

@@ -17,6 +17,7 @@ from passport.store.database import Database, named_query
 from passport.store.store import records_of
 
 Row = dict[str, Any]
+STAYED_MISSING = "it stayed missing"
 _MOST_DATED = 200  # findings whose start is sought in their whole history. Others begin with their slow run
 _GROWN = 1.1  # a finding's size is stored again once it has moved this far
 _CAUSES = {
@@ -100,7 +101,7 @@ def _reason(
     verdict: Verdict, signal: Signal | None, blamed: tuple[str, ...], findings: list[Row]
 ) -> str | None:
     if verdict.state == "retired":
-        return "it stayed missing"
+        return STAYED_MISSING
     if verdict.state == "suspect" and signal:
         what = (
             "a wrong result"

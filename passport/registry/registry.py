@@ -116,8 +116,8 @@ class Registry:
         return self.store.read(run, published_only=True).outcomes
 
     def upgrade(self) -> None:
-        """Give what older versions stored the safeguards of today's. Call it before a summary is dropped."""
-        self.store.read(series.adopt_old_summary, published_only=True)
+        """Save what only the summary holds, and add missing spares. Call it before a summary is dropped."""
+        self.store.read(series.rescue_summary, published_only=True)
         writer.add_spares(self.store.folder)
 
     def settle(self) -> None:

@@ -13,6 +13,7 @@ from passport.model.records import Sweep
 from passport.registry import baselines, series
 from passport.registry.registry import Registry
 from passport.store import Store, checksums, summary, writer
+from passport.store.database import Database
 from passport.store.encode import parquet, schema
 from passport.store.folder import SUFFIX, Folder
 from passport.store.layout import (
@@ -26,6 +27,7 @@ from passport.store.layout import (
     newest_manifest,
     published_name,
     stems,
+    summary_names,
 )
 
 _TIME = pa.timestamp("us", "UTC")
@@ -109,8 +111,14 @@ def set_aside(store: Store, faults: list[Fault]) -> str:
     folder, home = store.folder, f"damaged/{new_name()}"
     published, names = set(stems(folder, "sweeps")), sorted(name for name, _ in faults)
     restored = _rows_of_logs(folder, names)
+    for batch in {_batch_of(name) for name in names} - published:
+        pair = [published_name(table, batch) for table in BATCH_TABLES[:2]]
+        if set(pair) <= set(names) and not any(_fault_of(folder, name, "") for name in pair):
+            # Only its record is lost.
+            folder.write({published_name("sweeps", batch): parquet(_sweeps_of(folder, batch), compact=True)})
+            names = [name for name in names if name not in pair]
     for name in names:
-        table, batch = name.partition("/")[0], Path(name).name.partition(".")[0]
+        table, batch = name.partition("/")[0], _batch_of(name)
         if folder.exists(name):
             folder.write({f"{home}/{name}": Path(folder.local([name])[0]).read_bytes()})
         if table in BATCH_TABLES and batch in published:
@@ -119,14 +127,20 @@ def set_aside(store: Store, faults: list[Fault]) -> str:
             folder.write({name: parquet(restored[name], compact=True)})
         elif table != "summary":
             folder.delete([name])
-    registry = Registry(store)
-    with contextlib.suppress(DamageError):  # the summary may be too damaged to tell of baselines
-        registry.upgrade()
-        if any(name.startswith(BASELINES) for name in names):
-            store.read(lambda db: baselines.keep(db, series.current_tracks(db)[0]), published_only=True)
+    for name in reversed(summary_names(folder)):
+        with (
+            contextlib.suppress(DamageError),
+            Database(folder, Listing.take(folder, summarised=False)) as database,
+        ):
+            series.rescue_tracks(database, f"summary/{name}")
+            break
     summary.clear(folder)
-    registry.judge()
+    Registry(store).judge()
     return f"{folder}/{home}"
+
+
+def _batch_of(name: str) -> str:
+    return Path(name).name.partition(".")[0]
 
 
 def _rows_of_logs(folder: Folder, faulty: list[str]) -> dict[str, pa.Table]:

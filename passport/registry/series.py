@@ -1,6 +1,6 @@
 """Keeping each series' track, and the store's summary, up to date."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,21 +51,31 @@ def current_tracks(database: Database) -> tuple[Any, bool]:
     return _replay(database, baselines.load(database), ordered), bool(summary_names(database.folder))
 
 
-def adopt_old_summary(database: Database) -> None:
-    """Before baselines had files of their own, only the summary held what pruned sweeps had shown."""
-    manifest = newest_manifest(database.folder)
-    if manifest is None or manifest.edition is not None:
+def rescue_summary(database: Database) -> None:
+    """A summary may be all that is left of some baselines: if files are lost, or version 0.1 pruned."""
+    manifest, listing = newest_manifest(database.folder), database.listing
+    if manifest is None:
+        return
+    if manifest.edition is None:
+        names = [published_name(table, batch) for table in BATCH_TABLES for batch in listing.files["sweeps"]]
+        checksums.list_unsealed(database.folder, names)
+    elif manifest.covered["sweeps"].issubset(listing.files["sweeps"]) and (
+        listing.baselines or not manifest.baselines
+    ):
+        return
+    rescue_tracks(database, manifest.home, manifest.covered["sweeps"])
+
+
+def rescue_tracks(database: Database, home: str, covered: Collection[str] = ()) -> None:
+    """Keep a summary's tracks as baselines, if the other files would not give the same."""
+    if (held := _tracks_in(database, home)) is None:
         return
     batches = _batches(database)
-    checksums.list_unsealed(database.folder, [published_name(t, b) for t in BATCH_TABLES for b in batches])
-    old = _tracks_in(database, manifest.home)
-    if old is not None and not database.listing.baselines:
-        again = _replay(database, old[:0].copy(), [b for b in batches if b in manifest.covered["sweeps"]])
-        places = tracking.find(again, old["key"])
-        differs = places < 0
-        differs[~differs] = again[places[~differs]] != old[~differs]
-        if differs.any():
-            baselines.keep(database, old[differs])
+    held = _replay(database, held, [batch for batch in batches if batch not in covered])
+    again = _replay(database, baselines.load(database), batches)
+    places = tracking.find(again, held["key"])
+    if (places < 0).any() or (again[places] != held).any():
+        baselines.keep(database, np.concatenate([held, again[tracking.find(held, again["key"]) < 0]]))
 
 
 def _replay(database: Database, tracks: Any, batches: list[str]) -> Any:

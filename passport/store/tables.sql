@@ -50,6 +50,7 @@ CREATE TABLE findings_schema (
 );
 
 CREATE TABLE baselines_schema (
+    hashed UBIGINT,
     device_id VARCHAR, op VARCHAR, dtype VARCHAR, size BIGINT, m BIGINT, k BIGINT, n BIGINT,
     backend VARCHAR, kernel VARCHAR, revision VARCHAR, threads INTEGER,
     "count" INTEGER, level FLOAT, squares FLOAT, jitter FLOAT, "last" FLOAT, slow INTEGER, fast INTEGER, wrong INTEGER,

@@ -268,3 +268,64 @@ def test_on_s3_ctrl_c_leaves_no_part_of_a_file_and_a_prefix_is_enough(tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         folder.write({"first": b"whole", "second": b"never"})
     assert {path.name: path.read_bytes() for path in (tmp_path / "s3").iterdir()} == {"first": b"whole"}
+
+
+def test_prune_keeps_the_evidence_of_faults(store):
+    def sweep(days, **nodes):
+        record(store, nodes, True, Registry(store, at(days=days)))
+
+    for days in (-60, -59, -58):
+        sweep(days, a=1.0, b=1.0, c=1.0)
+    for days in (-57, -56, -55):
+        sweep(days, a=1.0, b="failed", c=1.0)
+    sweep(-54.9, a=1.0, b="failed")
+    record(store, {"a": 1.0}, False)
+    assert repair.prune(store, 30 * DAY_S, False)[0] > 0
+    record(store, {"a": 1.0}, False)
+    assert (state(store, "b"), state(store, "c")) == ("failing", "missing")
+
+
+@pytest.mark.parametrize("lost", ["sweeps", "measurements", "summary"])
+def test_a_lost_file_of_the_only_fast_sweep_changes_no_verdict(store, lost, monkeypatch):
+    monkeypatch.setattr(summary, "_MOST_FILES", 1)
+    first, *_ = (record(store, {"a": seconds}, False).sweep_id for seconds in (1.0, 2.0, 2.0))
+    if lost == "summary":
+        repair.prune(store, 0, False)
+        as_released(store)
+        max(Path(store.path).glob("summary/*/covers.json")).write_text("{")
+    else:
+        Path(store.path, lost, f"{first}.v1.parquet").unlink()
+    if lost == "sweeps":
+        record(store, {"a": 2.0}, False)
+        assert state(store) == "degraded"
+    fix(store)
+    record(store, {"a": 2.0}, False)
+    assert state(store) == "degraded"
+    assert lost != "sweeps" or first in column(store, "SELECT sweep_id FROM measurements")
+
+
+def test_a_clock_behind_a_history_of_days_rewrites_nothing(store):
+    for days in (400, 401, 402):  # so that the clock which is behind is still later than the installation
+        record(store, {"a": 1.0}, False, Registry(store, at(days=days)))
+    before = column(store, "SELECT measured_at FROM measurements ORDER BY 1")
+    record(store, {"a": 1.0}, False)
+    assert column(store, "SELECT measured_at FROM measurements ORDER BY 1")[:3] == before
+
+
+def test_a_clock_that_was_ahead_retires_nobody(store):
+    record(store, {"a": 1.0, "b": 1.0})
+    record(store, {"a": 1.0})
+    record(store, {"a": 1.0}, True, Registry(store, at(days=365)))
+    record(store, {"a": 1.0})
+    assert state(store, "b") == "missing"
+
+
+def test_cells_that_keep_failing_lose_their_rank_and_raise_an_alarm(store, cli):
+    def sweep(fft):
+        record(store, {"a": [report("a", measured(fft), measured(1.0, "scan"))], "b": 2.0})
+        return column(store, "SELECT node FROM fastest ORDER BY kernel_class")
+
+    assert [sweep(fft) for fft in (1.0, "failed", "failed")] == [["a", "a"], ["a", "a"], ["b", "a"]]
+    assert "made up" in cli("drift", "--store", store.path, "--format", "csv", code=3).stdout
+    assert sweep(1.0) == ["a", "a"]
+    cli("drift", "--store", store.path)

@@ -19,6 +19,11 @@ combined AS (
         format('not measured for {} days', floor((epoch(now()) - epoch(since)) / 86400)::BIGINT) AS cause
     FROM standing
     WHERE stale
+    UNION ALL BY NAME
+    SELECT s.node, device_id, state, 'failing' AS kind, true AS active, true AS alarm, arg_max(l.reason, measured_at) AS cause
+    FROM standing AS s JOIN landmarks AS l USING (device_id)
+    WHERE fails_in_part AND usable AND l.status = 'failed'
+    GROUP BY s.node, device_id, state
 )
 FROM combined
 ORDER BY alarm DESC, active DESC, state = 'quarantined' DESC, kind = 'vanished' DESC, ratio DESC NULLS LAST, device_id, kernel_class

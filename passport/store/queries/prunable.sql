@@ -1,7 +1,15 @@
--- The batches that ended over $1 seconds ago, and whether a device that is still in use has its newest
+-- The batches that ended over $1 seconds ago, and whether a device that is not retired has its newest
 -- measurement of a reference problem, its newest passport, or the evidence of a fault there.
-WITH kept AS (SELECT device_id FROM standing WHERE usable OR state = 'quarantined'),
+WITH behind AS (
+    SELECT device_model FROM standing SEMI JOIN (FROM drift WHERE active AND kind = 'below_peers') USING (device_id)
+),
+-- A retired device stays while it is the evidence against one of its peers.
+kept AS (SELECT device_id FROM standing WHERE state <> 'retired' OR device_model IN (FROM behind)),
 needed AS (
+    SELECT arg_max(sweep_id, started_at) AS sweep_id FROM stored_sweeps
+    WHERE whole_cluster AND finished_at IS NOT NULL AND EXISTS (FROM standing WHERE state = 'missing')
+    HAVING count(*) > 0
+    UNION
     SELECT sweep_id FROM on_reference SEMI JOIN kept USING (device_id)
     QUALIFY measured_at = max(measured_at) OVER (PARTITION BY device_id, kernel_class)
     UNION

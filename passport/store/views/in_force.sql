@@ -12,7 +12,7 @@ SELECT
     -- Where the true latency may lie. Another process only ever slows a run, and may do so severalfold.
     (c.latency_s::DOUBLE - coalesce(c.spread_s, 0)) / if(c.shared, 4, 1) AS low_s,
     c.latency_s::DOUBLE + coalesce(c.spread_s, 0) AS high_s,
-    d.usable AND c.status = 'ok' AS ranked
+    d.usable AND c.status = 'ok' AND NOT (d.fails_in_part AND c.last_status = 'failed') AS ranked
 FROM cells AS c JOIN standing AS d USING (device_id)
 -- A device that lost cores no longer has the speed that it had with them.
 WHERE c.threads <= coalesce(d.cores, c.threads)

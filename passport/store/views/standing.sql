@@ -14,6 +14,10 @@ WITH history AS (
         arg_max(memory_bytes, measured_at) AS memory_bytes,
         arg_max(driver_version, measured_at) AS driver_version,
         arg_max(coalesce(len(throttle_reasons), 0) > 0, measured_at) FILTER (ok_cells > 0) AS throttled,
+        -- Its last two probes measured some cells, and failed on others.
+        coalesce(
+            arg_max(status = 'failed' AND ok_cells > 0, measured_at, 2) FILTER (status <> 'not_probed') = [true, true], false
+        ) AS fails_in_part,
         min(measured_at) AS first_seen,
         max(measured_at) FILTER (present) AS last_seen,
         max(measured_at) FILTER (ok_cells > 0) AS last_ok_at,
