@@ -11,6 +11,7 @@ from passport.model.nodes import SUFFIX_MARK
 
 FLEET_NODES = 3
 _FLEET_SHARE = 0.05  # of the nodes measured since: in a thousand, three may fail together by chance
+_MOST_BEYOND = math.log(1.4)  # a node that slowed this much more than the fleet has a fault of its own
 _RETIRE_AFTER_S = 86400
 
 
@@ -159,4 +160,4 @@ class _Slowed(NamedTuple):
         )
 
     def fits(self, at: float, size: float) -> bool:
-        return self.after < at <= self.since and size / 2 <= self.size <= 2 * size
+        return self.after < at <= self.since and size / 2 <= self.size <= size + min(size, _MOST_BEYOND)

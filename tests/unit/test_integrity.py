@@ -18,6 +18,7 @@ from passport import PassportError, Store
 from passport.model.files import read_toml
 from passport.model.units import parse_size
 from passport.registry import Registry, repair, series, transfer
+from passport.registry.accepting import accept_fleet
 from passport.store import bucket, summary
 from passport.store.folder import LocalFolder
 from tests.passports import column, measured, passport, record, report, views
@@ -329,3 +330,10 @@ def test_cells_that_keep_failing_lose_their_rank_and_raise_an_alarm(store, cli):
     assert "made up" in cli("drift", "--store", store.path, "--format", "csv", code=3).stdout
     assert sweep(1.0) == ["a", "a"]
     cli("drift", "--store", store.path)
+
+
+def test_accepting_the_fleet_leaves_a_node_that_slowed_further(store):
+    for own, others in [(1.0, 1.0)] * 3 + [(2.0, 2.0)] * 2 + [(3.9, 2.0)] * 2:
+        record(store, {"a": own} | dict.fromkeys("bcd", others))
+    accept_fleet(store, "a new driver")
+    assert column(store, "SELECT state FROM devices ORDER BY node") == ["degraded", *["healthy"] * 3]
