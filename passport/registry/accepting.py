@@ -1,6 +1,5 @@
 """Accepting a slowdown of the whole fleet."""
 
-from passport.model.errors import UsageError
 from passport.registry.registry import Registry
 from passport.store import Store
 
@@ -8,8 +7,6 @@ from passport.store import Store
 def accept_fleet(store: Store, reason: str) -> list[tuple[str, str, str]]:
     """As `Registry.act`, on all `slowed` devices at once: node by node, each would cost a judgement."""
     devices = store.records("SELECT device_id, node, state FROM devices WHERE state = 'slowed' ORDER BY 1")
-    if not devices:
-        raise UsageError("no device has slowed with the fleet")
     registry = Registry(store)
     registry.record("accept", devices, reason)
     after = registry.judge()

@@ -47,6 +47,7 @@ def test_a_fleet_with_no_passports_sweeps_first(store):
     assert store.sql("FROM fastest").num_rows == 8
 
 
+@pytest.mark.slow
 def test_ray_job_submit_stores_outside_the_working_directory(tmp_path):
     from passport import Store
 

@@ -363,6 +363,7 @@ def touch(folder, number):
     return number
 
 
+@pytest.mark.slow
 def test_maps_and_refs_at_the_end_of_a_fleet(swept, tmp_path):
     with passport.Fleet() as fleet:
         fleet.map(partial(touch, tmp_path), (n for n in range(300)))

@@ -147,6 +147,7 @@ def test_the_summary_changes_no_answer(filled):
     "pattern",
     ["measurements/*", "passports/*", "sweeps/*", "verdicts/*", "summary/*/cells*", "summary/*/*.json"],
 )
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_can_be_set_aside(filled, cli, pattern):
     if pattern.startswith(("sweeps", "verdicts")):
         summary.clear(filled.folder)

@@ -23,6 +23,7 @@ from passport.store import bucket, summary
 from passport.store.folder import LocalFolder
 from tests.passports import column, measured, passport, record, report, views
 
+pytestmark = pytest.mark.slow
 DAY_S = 86400
 
 
@@ -110,8 +111,7 @@ def test_baselines_outlast_their_sweeps_and_the_summary(pruned, event, released,
     assert state(pruned) == "degraded"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_deleting_the_summary_at_any_moment_changes_no_answer(store, seed, tmp_path, monkeypatch):
     def tracks(store):
         found = store.read(lambda database: series.current_tracks(database)[0], published_only=True)

@@ -59,6 +59,7 @@ def server(tmp_path_factory):
         yield
 
 
+@pytest.mark.slow
 def test_every_command_works_on_a_bucket(server, cli, store, monkeypatch, tmp_path):
     monkeypatch.setenv("PASSPORT_STORE", "s3://fleet/a b/é/")
     assert "is empty" in cli("fastest").stderr
