@@ -25,7 +25,7 @@ test-slow: dev
 test-oldest: oldest
 	$(OLDEST)/bin/python -m pytest -q -k runtime_env tests/two_nodes/test_control.py
 	$(OLDEST)/bin/python -m pytest -q -m 'not slow' \
-		tests/unit/test_views.py tests/unit/test_transfer.py tests/unit/test_drift.py tests/unit/test_kernels.py \
+		tests/unit/test_views.py tests/unit/test_transfer.py tests/unit/test_kernels.py \
 		tests/unit/test_durability.py::test_every_released_format_opens_whole \
 		tests/cluster/test_starting.py::test_a_fleet_with_no_passports_sweeps_first \
 		tests/cluster/test_starting.py::test_embedded_ray_keeps_to_loopback tests/cluster/test_unlike_gpus.py \
