@@ -63,6 +63,7 @@ def test_ray_job_submit_stores_outside_the_working_directory(tmp_path):
     assert column(Store(data / "passport/store"), "SELECT node FROM fastest") == ["head"]
 
 
+@pytest.mark.slow
 def test_ray_submit_on_a_cluster_made_by_ray_up(store, tmp_path):
     if os.geteuid() or not all(map(shutil.which, ("/usr/sbin/sshd", "rsync", "unshare"))):
         pytest.skip("needs root, sshd, rsync and unshare, to run sshd in private namespaces")

@@ -72,6 +72,7 @@ def serially(function, arguments):
     return outcome
 
 
+@pytest.mark.slow
 class TestOneFleet:
     @pytest.mark.parametrize("seed", range(4))
     def test_a_fleet_agrees_with_a_serial_run(self, fleet, seed, tmp_path):

@@ -42,6 +42,7 @@ while True:
 HELD = "SELECT sweep_id || ' ' || node, count(*) FROM measurements GROUP BY ALL"
 
 
+@pytest.mark.slow
 def test_what_was_acknowledged_survives_kills_and_is_never_doubled(store):
     draw, acknowledged = random.Random(0), set()
     for _ in range(4):
@@ -68,6 +69,7 @@ class PowerCutError(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_any_order_of_pushes_closes_and_crashes(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(summary, "_MOST_FILES", 2)
 
