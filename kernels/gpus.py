@@ -137,7 +137,10 @@ def _read_card(index: int, told: list[Device]) -> None:
         )
         for part in parts
     ]
-    told[:] = [_describe(named, part, card) for named, part in zip(told, parts, strict=True)]
+    told[:] = [
+        Device(**named.model_dump(exclude_unset=True), **_facts(part, card))
+        for named, part in zip(told, parts, strict=True)
+    ]
 
 
 def select_visible(cards: Sequence[Device], slices: Sequence[Device], wanted: str | None) -> list[Device]:
@@ -163,16 +166,15 @@ def _mig_slices(card: Any) -> list[Any]:
     return [part for i in slots if (part := _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, i))]
 
 
-def _describe(named: Device, handle: Any, card: Any) -> Device:
+def _facts(handle: Any, card: Any) -> dict[str, Any]:
     capability = _ask(nvml.nvmlDeviceGetCudaComputeCapability, card)
     memory, pci = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetPciInfo, card)
-    return Device(
-        **named.model_dump(exclude_unset=True),
-        memory_bytes=memory.total if memory else None,
-        compute_capability=capability[0] + capability[1] / 10 if capability else None,
-        pci_bus_id=_bus(pci.busId) if pci else None,
-        driver_version=_ask(nvml.nvmlSystemGetDriverVersion),
-    )
+    return {
+        "memory_bytes": memory.total if memory else None,
+        "compute_capability": capability[0] + capability[1] / 10 if capability else None,
+        "pci_bus_id": _bus(pci.busId) if pci else None,
+        "driver_version": _ask(nvml.nvmlSystemGetDriverVersion),
+    }
 
 
 def _bus(text: str) -> str:
@@ -278,6 +280,8 @@ def outside_use(device_id: str, excused: Collection[int] = (), patience_s: float
 
     An `excused` process may hold a context, so long as it is idle. Patience lets a worker finish exiting.
     """
+    # Every probe and lane starts here, so a card that hung while it was described hangs for them too.
+    _about(device_id, lambda gpu: _facts(gpu, gpu))
     give_up = time.monotonic() + patience_s
     while True:
         rates = _about(device_id, partial(_ask, nvml.nvmlDeviceGetUtilizationRates))

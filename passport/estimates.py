@@ -29,7 +29,7 @@ def estimate(
     store: Store | None = None,
 ) -> dict[str, Latency]:
     """By device: the class's kernel's seconds at any size, and whether they are "measured", "fitted",
-    "borrowed" from a like device, or a "roofline"."""
+    "borrowed" from a like device, a "roofline", or "doubtful"."""
     store = store or Store()
     problem = stored_class(kernel_class, store).name, find_dtype(dtype), parse_size(size), threads
     return {id_: profile.latency(*problem) for id_, profile in _profiles(store).items()}

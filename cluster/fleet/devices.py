@@ -172,6 +172,12 @@ class Devices:
                     watched[lane.id[0]] = None
         return watched
 
+    def note_hang(self, device_id: str, reason: str) -> None:
+        """It rests until it answers again. A probe puts the hang on record."""
+        if device_id not in self._occupied:
+            self._doubted.add(device_id)
+        self.mark_unusable(device_id, reason, False)
+
     def note_outsiders(self, node_id: str, found: dict[str, bool]) -> None:
         now = time.monotonic()
         for device_id, occupied in found.items() if node_id not in self._down else ():

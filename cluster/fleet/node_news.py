@@ -15,7 +15,7 @@ from passport.cluster.fleet.lane_manager import Lane, LaneManager, Site
 from passport.cluster.fleet.membership import FROZEN_S, GpuLanes, Membership, Watch
 from passport.cluster.fleet.sharing import Sharing
 from passport.cluster.nodes.demand import ClusterState
-from passport.cluster.nodes.inspector import Pulse
+from passport.cluster.nodes.inspector import Pulse, Strangers
 from passport.cost import Profile
 from passport.model.nodes import Node
 from passport.placement import graph_messages as g
@@ -108,10 +108,14 @@ class NodeNews:
         free_gpus = self._free.get(node_id, {}).get("GPU", 0)
         return {} if self.share_gpus else self.devices.gpus_to_watch(node_id, free_gpus)
 
-    def strangers(self, node_id: str, lanes: GpuLanes, found: dict[str, bool]) -> None:
+    def strangers(self, node_id: str, lanes: GpuLanes, found: Strangers) -> None:
         current = self._gpus_to_watch(node_id)  # a lane may have come or gone meanwhile
-        still = {id_: occupied for id_, occupied in found.items() if current.get(id_, 0) == lanes[id_]}
-        self.devices.note_outsiders(node_id, still)
+        still = {id_: answer for id_, answer in found.items() if current.get(id_, 0) == lanes[id_]}
+        self.devices.note_outsiders(node_id, {id_: is_ for id_, is_ in still.items() if type(is_) is bool})
+        for device_id, error in still.items():
+            if isinstance(error, Exception):
+                self.devices.note_hang(device_id, str(error))
+                self.dispatches.crash(self.lanes.by_id[device_id, 0], str(error))
 
     def cluster_state(self, state: ClusterState) -> None:
         now, self._free = time.monotonic(), state.available

@@ -19,6 +19,8 @@ from passport.kernels.driver import DriverHangError
 from passport.model.errors import PassportError
 from passport.model.nodes import Node
 
+Strangers = dict[str, bool | DriverHangError]  # by GPU
+
 
 class Pulse(NamedTuple):
     cpu_s: dict[int, float]  # by process: time used so far
@@ -55,14 +57,11 @@ class Inspector:
                     pulse.stopped.append(pid)
         return pulse
 
-    def strangers(self, lanes: dict[str, int | None], excused: Collection[int]) -> dict[str, bool]:
-        """For each GPU, given with our lane's process: whether anyone else holds a context there.
-
-        One that does not answer is left out, so that it is not taken for free.
-        """
-        found = {}
+    def strangers(self, lanes: dict[str, int | None], excused: Collection[int]) -> Strangers:
+        """For each GPU, given with our lane's process: whether anyone else holds a context there."""
+        found: Strangers = {}
         for device_id, lane in lanes.items():
-            with contextlib.suppress(DriverHangError):
+            try:
                 users = gpus.processes(device_id, excused)
                 if lane and len(users) > 1:
                     with contextlib.suppress(psutil.Error):
@@ -70,6 +69,8 @@ class Inspector:
                         users = gpus.processes(device_id, [*excused, *children])
                 # Counted, since in a container the driver may know the lane by another number.
                 found[device_id] = len(users) > bool(lane)
+            except DriverHangError as error:
+                found[device_id] = error
         return found
 
     def likenesses(self, refs: list[Any]) -> list[Packed | None]:

@@ -1,7 +1,7 @@
 """Latency against size, through measured points."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 
 class Curve:
@@ -10,7 +10,10 @@ class Curve:
     That is exact for a fixed overhead plus a rate, and the rate is free to drop at each cache's edge.
     """
 
-    def __init__(self, points: Mapping[int, float], exponent: float = 1.0) -> None:
+    def __init__(
+        self, points: Mapping[int, float], exponent: float = 1.0, doubtful: Collection[int] = ()
+    ) -> None:
+        self._doubtful = doubtful
         self.points = dict(sorted(points.items()))
         self._exponent = exponent
         self._work = [float(size) ** exponent for size in self.points]
@@ -28,3 +31,11 @@ class Curve:
             return self._overhead_s + (self._seconds[nearest] - self._overhead_s) * work / self._work[nearest]
         share = (work - self._work[right - 1]) / (self._work[right] - self._work[right - 1])
         return self._seconds[right - 1] + share * (self._seconds[right] - self._seconds[right - 1])
+
+    def is_doubtful(self, size: float) -> bool:
+        """Whether the answer at that size rests on a doubtful point."""
+        if not self._doubtful or size in self.points:
+            return size in self._doubtful
+        sizes = list(self.points)
+        right = bisect_left(sizes, size)
+        return any(each in self._doubtful for each in sizes[max(right - 1, 0) : right + 1])

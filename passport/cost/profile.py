@@ -1,6 +1,7 @@
 """What the passports say about one device's speed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,7 @@ from passport.model.classes import CLASSES, ITEM_BYTES, make_problem
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Basis = Literal["measured", "fitted", "borrowed", "roofline"]
+Basis = Literal["measured", "fitted", "borrowed", "roofline", "doubtful"]
 Curves = Mapping[tuple[str, int], Curve]  # by dtype and threads
 
 # For a device that never timed a copy: PCIe 3, and one channel of DDR4.
@@ -59,7 +60,7 @@ class Profile:
             return own
         for lender in self.lenders:
             if lender is not self and (lent := lender._from_curves(kernel_class, dtype, size, threads)):
-                return Latency(lent.seconds, "borrowed")
+                return lent if lent.basis == "doubtful" else Latency(lent.seconds, "borrowed")
         return Latency(self._roofline(kernel_class, dtype, size, threads), "roofline")
 
     def curves(self, kernel_class: str) -> Curves:
@@ -79,8 +80,10 @@ class Profile:
         share = 0.0 if few is many else (1 / counts[0] - 1 / threads) / (1 / counts[0] - 1 / counts[-1])
         seconds = few(size) + share * (many(size) - few(size)) if share else few(size)
         if measured != dtype:
-            return Latency(seconds * max(ITEM_BYTES[dtype] / 4, 1), "fitted")
-        exact = threads in counts and size in curves[dtype, threads].points
+            seconds *= max(ITEM_BYTES[dtype] / 4, 1)
+        if (share < 1 and few.is_doubtful(size)) or (share > 0 and many.is_doubtful(size)):
+            return Latency(seconds, "doubtful")
+        exact = measured == dtype and threads in counts and size in curves[dtype, threads].points
         return Latency(seconds, "measured" if exact else "fitted")
 
     def _roofline(self, kernel_class: str, dtype: str, size: float, threads: int) -> float:
@@ -102,7 +105,7 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
 
     Curves are built when first asked for: a large fleet has a hundred thousand.
     """
-    columns = {name: points[name].to_numpy() for name in ("threads", "size", "latency_s")}
+    columns = {name: points[name].to_numpy() for name in ("threads", "size", "latency_s", "doubtful")}
     names = {}
     for name in ("device_id", "kernel_class", "dtype"):
         encoded = points[name].combine_chunks().dictionary_encode()
@@ -117,10 +120,16 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
             columns["kernel_class"][span] == names["kernel_class"].index(kernel_class)
         )
         grouped: dict[tuple[str, int], dict[int, float]] = {}
-        values = (columns[name][rows].tolist() for name in ("dtype", "threads", "size", "latency_s"))
-        for dtype, threads, size, latency_s in zip(*values, strict=True):
-            grouped.setdefault((names["dtype"][dtype], threads), {})[size] = latency_s
-        return {key: Curve(group, CLASSES[kernel_class].exponent) for key, group in grouped.items()}
+        doubtful: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+        fields = ("dtype", "threads", "size", "latency_s", "doubtful")
+        for dtype, threads, size, latency_s, doubt in zip(
+            *(columns[f][rows].tolist() for f in fields), strict=True
+        ):
+            key = names["dtype"][dtype], threads
+            grouped.setdefault(key, {})[size] = latency_s
+            doubtful[key] += [size] * doubt
+        exponent = CLASSES[kernel_class].exponent
+        return {key: Curve(group, exponent, doubtful[key]) for key, group in grouped.items()}
 
     profiles: dict[str, Profile] = {}
     alike: dict[tuple[str, str | None], list[Profile]] = {}

@@ -38,7 +38,7 @@ class Standing(NamedTuple):
     capacity: float | None  # usable cores
     most_capacity: float | None  # since it was last accepted
     capacity_since: float
-    failure: str | None = None  # the error, if its last three probes measured nothing
+    failure: str | None = None  # the error, if its driver hung or its last three probes measured nothing
     failing_since: float = 0.0
     throttled: bool = False  # when it was last measured
 

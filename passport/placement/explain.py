@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
     copy_s: float | None
     queue_s: float | None
     finish_s: float | None
-    basis: str | None  # learned, measured, fitted, borrowed, roofline or guessed
+    basis: str | None  # learned, measured, fitted, borrowed, roofline, doubtful or guessed
     chosen: bool
     reason: str | None  # why not
 

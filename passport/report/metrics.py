@@ -64,6 +64,9 @@ class Snapshot(NamedTuple):
             *_LABELS[:2],
             "kernel_class",
         )
+        doubtful = family(
+            "doubtful", "1 where a relative speed is in doubt.", *_LABELS[:2], "kernel_class", "doubt"
+        )
         finding = family("finding", "1 for each kind of finding that stands.", *_LABELS[:2], "kind")
         by_state = Counter(device["state"] for device in self.devices)
         for name in _STATES:
@@ -72,10 +75,12 @@ class Snapshot(NamedTuple):
             state.add_metric([*(device[label] for label in _LABELS), device["state"]], 1)
             if device["last_ok_at"]:
                 age.add_metric([id_, device["node"]], max(now - device["last_ok_at"].timestamp(), 0))
-        for id_, name, _, score, _ in self.scores:
+        for id_, name, _, score, doubt in self.scores:
             if id_ in listed and score:
                 speed.add_metric([id_, listed[id_]["node"], name], score)
+                if doubt:
+                    doubtful.add_metric([id_, listed[id_]["node"], name, doubt], 1)
         for id_, kind in self.findings:
             if id_ in listed:
                 finding.add_metric([id_, listed[id_]["node"], kind], 1)
-        yield from (counts, state, age, speed, finding)
+        yield from (counts, state, age, speed, doubtful, finding)

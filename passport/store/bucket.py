@@ -1,6 +1,7 @@
 """A store in S3. DuckDB reads copies of its files, so it needs neither an extension nor the credentials."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -16,11 +17,42 @@ from pathlib import Path
 from pyarrow import fs
 
 from passport.model.errors import StoreError
+from passport.model.scratch import scratch_path
 from passport.store.folder import LOCK, Hold, reporting
 
 # S3 has no locks. A writer touches a file now and then, and gives its batch up long before another takes it.
 RENEW_S, GIVE_UP_S, ABANDONED_S = 5.0, 30.0, 120.0
 _THREADS = 16
+
+
+def _folder_for_copies() -> tuple[Path, int]:
+    """A new folder, locked while this process lives. Those that killed processes left are removed."""
+    root = scratch_path() / "s3"
+    root.mkdir(exist_ok=True)
+    guard = _lock(root, fcntl.LOCK_EX)  # or a new folder could be removed before it is locked
+    try:
+        for other in root.iterdir():
+            with contextlib.suppress(OSError):
+                _remove(other, _lock(other))
+        own = Path(tempfile.mkdtemp(dir=root))
+        return own, _lock(own)
+    finally:
+        os.close(guard)
+
+
+def _lock(folder: Path, how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove(folder: Path, lock: int) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.close(lock)
 
 
 class Bucket:
@@ -33,11 +65,11 @@ class Bucket:
             connect_timeout=3,
             request_timeout=20,
         )
-        self._copies = Path(tempfile.mkdtemp(prefix="passport-s3-"))
-        weakref.finalize(self, shutil.rmtree, self._copies, ignore_errors=True)
+        self._copies, lock = _folder_for_copies()
+        self._removal = weakref.finalize(self, _remove, self._copies, lock)
 
     def tidy(self) -> None:
-        shutil.rmtree(self._copies, ignore_errors=True)
+        self._removal()
 
     def __str__(self) -> str:
         return self._url

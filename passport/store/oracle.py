@@ -31,6 +31,9 @@ class Entry(NamedTuple):
     spread_s: float
     max_rel_error: float
     estimated: bool = False  # lent by another device of the same model and driver
+    doubt: str | None = None  # as in the view `fastest`
+    low_s: float = 0.0  # where the true latency may lie
+    high_s: float = math.inf
 
 
 class Oracle:
@@ -69,7 +72,8 @@ class Oracle:
             return abs(math.log(e.size / max(size, 1))), e.latency_s, e.device_id, e.threads
 
         if device_id is None:
-            return min(filter(self._is_usable, found), key=order, default=None)
+            usable = list(filter(self._is_usable, found))
+            return _with_ties(min(usable, key=order), usable) if usable else None
         device = self._devices.get(device_id)
         if device is None or device["last_ok_at"]:
             return min((e for e in found if e.device_id == device_id), key=order, default=None)
@@ -97,7 +101,18 @@ class Oracle:
         problems: dict[tuple[Any, ...], list[Entry]] = {}
         for e in (e for group in self._by_key.values() for e in group if self._is_usable(e)):
             problems.setdefault(tuple(part or 0 for part in e[:6]), []).append(e)
-        return [min(problems[key], key=lambda e: (score(e), e[6:11])) for key in sorted(problems)]
+        groups = (problems[key] for key in sorted(problems))
+        return [_with_ties(min(group, key=lambda e: (score(e), e[6:11])), group, score) for group in groups]
 
     def _is_usable(self, entry: Entry) -> bool:
         return self._devices[entry.device_id]["usable"]
+
+
+def _with_ties(best: Entry, rivals: list[Entry], score: Any = _CRITERIA["fastest"]) -> Entry:
+    """Marked if another device could be as good, given the noise."""
+    worst = score(best._replace(latency_s=best.high_s))
+    for e in rivals:
+        hopeful = e._replace(latency_s=e.low_s)
+        if e.device_id != best.device_id and e[:6] == best[:6] and score(hopeful) <= worst:
+            return best._replace(doubt=", ".join(filter(None, ["tie", best.doubt])))
+    return best

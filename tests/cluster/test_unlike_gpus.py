@@ -1,12 +1,13 @@
 """Ray hands out its GPUs for real here; only the driver is a stand-in."""
 
 import os
+import time
 
 import pytest
 
 import passport
 from passport.kernels import gpus
-from tests.clusters import ROOT, Cluster
+from tests.clusters import ROOT, Cluster, eventually
 from tests.panels import TINY
 from tests.sweeps import troubles
 
@@ -39,3 +40,25 @@ def test_a_sweep_names_the_gpu_that_hangs(store):
     rows = {row["device_id"]: row for row in store.records("FROM passports WHERE device_kind = 'gpu'")}
     assert (rows["GPU-0"]["status"], rows["GPU-1"]["status"]) == ("not_probed", "timeout")
     assert "driver gave no answer" in rows["GPU-1"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_gpu_that_hangs_under_a_task_is_left_and_reported(store, tmp_path):
+    hung = tmp_path / "hung"
+
+    @passport.task(devices="gpu", arrays="numpy")
+    def first_try_hangs():
+        if not hung.exists():
+            hung.touch()
+            time.sleep(600)
+        return "redone"
+
+    hangs = {"STAND_IN_HANGS": "nvmlDeviceGetComputeRunningProcesses:GPU-0", "STAND_IN_AFTER": str(hung)}
+    with Cluster() as cluster:
+        cluster.add("box", gpus=1, env=STAND_IN | hangs)
+        cluster.connect()
+        with passport.Fleet(store=store) as fleet:
+            future = fleet.submit(first_try_hangs.options(retries=0))
+            assert "driver gave no answer" in str(future.exception(60))
+            query = "SELECT device_id, kind FROM drift WHERE active"
+            eventually(lambda: store.records(query) == [{"device_id": "GPU-0", "kind": "failing"}], 60)

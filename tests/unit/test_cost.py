@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import passport
 from passport.cost import Curve, MatmulModel
+from passport.report.metrics import Snapshot
 from passport.store.oracle import Entry, Oracle
-from tests.passports import measured, record, report
+from tests.passports import column, measured, record, report
 
 TILES = {"small": (4, 4, 2e-9), "large": (16, 16, 1e-9), "column": (32, 1, 1e-10)}
 
@@ -87,7 +88,7 @@ def filled(store):
 
 def test_the_oracle_is_exact(filled):
     oracle, key = filled.oracle(), ("fft", "float32", 2**22 + 5, "cpu")
-    assert oracle.lookup(*key, "k", "r1")[6::5] == ("a", 1.0)
+    assert oracle.lookup(*key, "k", "r1")[6:12:5] == ("a", 1.0)
     assert oracle.lookup(*key, "k", "r1", device_id="b").latency_s == 2.0
     assert oracle.lookup(*key, "k", "r2") is oracle.lookup(*key, "rough", "r1", device_id="b") is None
     assert oracle.lookup("fft", "float32", 2**21, "cpu", "k", "r1") is None
@@ -107,7 +108,7 @@ def test_the_oracle_does_not_depend_on_order():
         Oracle(order, devices).lookup("fft", "float32", 8, "cpu", "k", "r")
         for order in itertools.permutations(entries)
     }
-    assert answers == {entries[1]}
+    assert answers == {entries[1]._replace(doubt="tie")}
 
 
 def test_estimates_say_what_they_rest_on(filled):
@@ -116,6 +117,27 @@ def test_estimates_say_what_they_rest_on(filled):
 
     assert bases("fft", "2^22") == {"a": "measured", "b": "measured", "c": "borrowed", "d": "roofline"}
     assert (bases("fft", 5000)["a"], bases("scan", 5000)["a"]) == ("fitted", "roofline")
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "doubt", "basis"),
+    [
+        (measured(1.0), measured(2.0), None, "measured"),
+        (measured(1.0, shared=True), measured(2.0), "shared", "doubtful"),
+        (measured(1.0, spread_s=0.3), measured(2.0), "unsteady", "doubtful"),
+        (measured(1.0, spread_s=0.1), measured(1.1, spread_s=0.1), "tie", "measured"),
+        (measured(1.0), measured(2.0, shared=True), "tie", "measured"),
+    ],
+)
+def test_doubt_is_marked_in_every_answer(store, a, b, doubt, basis):
+    record(store, {"a": [report("a", a)], "b": [report("b", b)]})
+    (winner,) = store.oracle().winners()
+    assert [winner.doubt] == column(store, "SELECT doubt FROM fastest") == [doubt]
+    assert store.oracle().lookup("fft", "float32", 2**22, "cpu", "k", "r1") == winner
+    assert passport.estimate("fft", 2**22, store=store)["a"].basis == basis
+    assert passport.estimate("fft", 5000, store=store)["a"].basis == basis.replace("measured", "fitted")
+    marked = b'passport_doubtful{device_id="a"' in Snapshot.of(store).text()
+    assert marked == (basis == "doubtful")
 
 
 def test_tiled_kernels_are_right_with_every_epilogue():

@@ -337,3 +337,13 @@ def test_accepting_the_fleet_leaves_a_node_that_slowed_further(store):
         record(store, {"a": own} | dict.fromkeys("bcd", others))
     accept_fleet(store, "a new driver")
     assert column(store, "SELECT state FROM devices ORDER BY node") == ["degraded", *["healthy"] * 3]
+
+
+def test_the_tables_of_a_later_release_are_left_alone(store, cli):
+    for _ in range(3):
+        record(store, {"a": 1.0})
+    later = [f"{table}/{name}" for table in ("links", "soaks") for name in store.folder.entries("sweeps")]
+    store.folder.write(dict.fromkeys(later, b"columns that this release does not know"))
+    for command in (["fastest"], ["doctor", "--fix"], ["prune", "--older-than", "1ms"], ["drift"]):
+        cli(*command, "--store", store.path)
+    assert all(map(store.folder.exists, later))

@@ -54,6 +54,7 @@ def test_a_check_ends_when_the_driver_hangs(cli, store, call):
     assert re.search("no answer about GPU.1", done.stdout + done.stderr)
     assert column(store, "SELECT status FROM passports WHERE device_kind = 'cpu'") == ["ok"]
     assert column(store, "SELECT device_id FROM passports WHERE device_kind = 'gpu'") == ["GPU-1"]
+    assert column(store, "SELECT device_id FROM drift WHERE active AND kind = 'failing'") == ["GPU-1"]
 
 
 def test_a_hung_card_keeps_its_place(nvml, hang):
@@ -86,9 +87,10 @@ def test_a_hung_gpu_strands_one_thread_and_may_recover(nvml, hang):
     assert len(set(threading.enumerate()) - before) == 1
     assert subprocess_probe.probe(GPU, TINY).status == "timeout"
     lanes = {"GPU-a1": None, "GPU-b1": None}
-    assert Inspector.strangers(None, lanes, ()) == {"GPU-b1": False}
+    found = Inspector.strangers(None, lanes, ())
+    assert isinstance(found["GPU-a1"], driver.DriverHangError) and found["GPU-b1"] is False
     hang.over.set()
-    eventually(lambda: len(Inspector.strangers(None, lanes, ())) == 2)
+    eventually(lambda: Inspector.strangers(None, lanes, ())["GPU-a1"] is False)
 
 
 @pytest.mark.parametrize("share", [False, True], ids=["in NVML", "in CUDA"])

@@ -1,11 +1,14 @@
 import json
 import os
+import subprocess
+import sys
 import time
 
 import pytest
 from pyarrow import fs
 
 from passport import Store
+from passport.model.scratch import scratch_path
 from passport.registry import Registry
 from passport.store import bucket
 from tests.clusters import eventually, free_port
@@ -59,11 +62,30 @@ def server(tmp_path_factory):
         yield
 
 
+def copies():
+    return set(scratch_path().glob("s3/*"))
+
+
+def test_the_copies_of_a_killed_process_go_with_the_next_and_a_live_one_keeps_its_own(server):
+    live = Store("s3://fleet/copies")
+    record(live, {"a": 1.0})
+    before = copies()
+    script = (
+        "import os, passport; (s := passport.Store('s3://fleet/copies')).sql('FROM fastest'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    (left,) = copies() - before
+    Store("s3://fleet/copies").sql("FROM fastest")
+    assert not left.exists() and live.folder._copies.exists()
+
+
 @pytest.mark.slow
 def test_every_command_works_on_a_bucket(server, cli, store, monkeypatch, tmp_path):
     monkeypatch.setenv("PASSPORT_STORE", "s3://fleet/a b/é/")
     assert "is empty" in cli("fastest").stderr
+    before = copies()
     done = cli("sweep", "--panel", "quick", "--class", "fft")
+    assert copies() <= before  # the head's too
     assert "s3://fleet/a b/é" in done.stderr and SECRET not in done.stderr
     (row,) = cli.json("fastest")
     cli("quarantine", row["node"])

@@ -21,7 +21,10 @@ WITH history AS (
         min(measured_at) AS first_seen,
         max(measured_at) FILTER (present) AS last_seen,
         max(measured_at) FILTER (ok_cells > 0) AS last_ok_at,
-        (max(measured_at, 3) FILTER (failed))[3] AS failing_since,
+        (max(measured_at, 3) FILTER (failed))[3] AS third_failure_at,
+        -- The words of passport.kernels.driver.DriverHangError. One hang is enough.
+        max(measured_at) FILTER (present AND reason LIKE '%NVIDIA driver gave no answer%') AS hung_at,
+        arg_max(reason, measured_at) FILTER (present AND reason LIKE '%NVIDIA driver gave no answer%') AS hang,
         arg_max(coalesce(reason, status), measured_at) FILTER (failed) AS error
     -- A busy probe neither adds to the failures nor clears them. One that found the device gone makes it missing.
     FROM (SELECT *, status IN ('failed', 'timeout') AND ok_cells = 0 AND present AS failed FROM landmarks)
@@ -47,8 +50,12 @@ SELECT
     *,
     coalesce(NOT present OR last_seen < roll_call_at, false) AS absent,
     coalesce(retired_at > coalesce(last_seen, first_seen), false) AS retired,
-    coalesce(failing_since > coalesce(last_ok_at, '-infinity'), false) AS failing,
-    if(failing, 'its last three probes failed: ' || error, NULL) AS failure,
+    CASE
+        WHEN third_failure_at > coalesce(last_ok_at, '-infinity') THEN third_failure_at
+        WHEN hung_at >= coalesce(last_ok_at, '-infinity') THEN hung_at
+    END AS failing_since,
+    failing_since IS NOT NULL AS failing,
+    CASE failing_since WHEN third_failure_at THEN 'its last three probes failed: ' || error WHEN hung_at THEN hang END AS failure,
     CASE
         WHEN retired THEN 'retired'
         WHEN quarantined THEN 'quarantined'

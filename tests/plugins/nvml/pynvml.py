@@ -1,6 +1,6 @@
 """Stands in for NVML on a node with three cards of two models, which tell only their names.
 
-With STAND_IN_HANGS=FUNCTION:HANDLE, that call never returns.
+With STAND_IN_HANGS=FUNCTION:HANDLE, that call never returns; with STAND_IN_AFTER=FILE, once that file exists.
 """
 
 import os
@@ -32,7 +32,8 @@ def __getattr__(name):
         raise AttributeError(name)
 
     def call(*arguments):
-        if arguments and os.environ.get("STAND_IN_HANGS") == f"{name}:{arguments[0]}":
+        begun = os.path.exists(os.environ.get("STAND_IN_AFTER", __file__))
+        if begun and arguments and os.environ.get("STAND_IN_HANGS") == f"{name}:{arguments[0]}":
             threading.Event().wait()
         return _ANSWERS.get(name, _unsupported)(*arguments)
 
