@@ -16,6 +16,7 @@ from passport.model.classes import CLASSES, size_class
 Vector = NDArray[np.float64]
 
 NETWORK_BYTES_PER_S = 1.25e9  # assumed, not measured: 10 Gbit/s
+_STORING_BYTES_PER_S = 5e9  # into the object store
 _REUSE = 8  # tasks assumed to share the cost of moving an input that several read
 _CALL_S = {"cpu": 5e-6, "gpu": 150e-6}  # Python's own time around a kernel, and a GPU's launch and wait
 _UNKNOWN_S = {"cpu": 10e-3, "gpu": 2.5e-3}  # a function with no class, until it has run once
@@ -113,6 +114,9 @@ class Estimator:
             )
             if source.nodes:
                 upload = upload + ~columns.among(source.nodes | source.gpus) / NETWORK_BYTES_PER_S
+            if source.on_card:
+                has_it = columns.among(source.gpus)
+                upload = upload + ~has_it * (has_it @ columns.download_s_per_byte + 1 / _STORING_BYTES_PER_S)
             copy_s = copy_s + upload * (source.size_bytes / _REUSE if source.reused else source.size_bytes)
         return Estimate(passport_s, compute_s, copy_s, np.array(timed)[columns.model_index])
 

@@ -10,6 +10,7 @@ class Source(NamedTuple):
     nodes: frozenset[str] = frozenset()  # Ray's ids; empty if every node is equally far from it
     gpus: frozenset[str] = frozenset()
     reused: bool = False  # other tasks read it too, and share the cost of moving it
+    on_card: bool = False  # only its GPU has it: any other device needs a download first
 
 
 class Work(NamedTuple):

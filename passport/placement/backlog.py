@@ -102,6 +102,12 @@ class Backlog:
         self._count(sort, 1)
         return sort
 
+    def quote(self, work: Work) -> Sort:
+        """With its costs up to date. Nothing is queued."""
+        sort = self._by_work.get(work) or self._classify(work)
+        self._refresh(sort)
+        return sort
+
     def withdraw(self, ticket: Hashable) -> None:
         if place := self._places.pop(ticket, None):
             self._withdrawn.add(place[1])

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from passport.cost import Profile, Work
+from passport.placement.values import Value
 
 LaneId = tuple[str, int]  # a device's id, and a number
 
@@ -64,6 +65,20 @@ class Submitted(NamedTuple):
     work: Work
 
 
+class Foreseen(NamedTuple):
+    """A task that waits for others. Its `work` may lack a size. It is Submitted once it is ready, unless it
+    fails or is sent ahead."""
+
+    task: Value
+    work: Work
+
+
+class Followed(NamedTuple):
+    """A lane was sent tasks that read its own results. They were never queued."""
+
+    run: "Run"
+
+
 class Withdrawn(NamedTuple):
     """Of a ticket that is still queued."""
 
@@ -98,6 +113,7 @@ class Run(NamedTuple):
     predicted_s: float  # for each task: computing and copies
     cores: int = 1
     memory_bytes: int = 0
+    ahead: bool = False  # see Followed. Its tasks may be unlike, and `predicted_s` is their mean
 
 
 class Open(NamedTuple):
@@ -115,6 +131,6 @@ class Reject(NamedTuple):
 
 Event = (
     DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll
-    | Submitted | Withdrawn | Finished | Overran
+    | Submitted | Foreseen | Followed | Withdrawn | Finished | Overran
 )  # fmt: skip
 Instruction = Run | Open | Close | Reject

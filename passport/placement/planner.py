@@ -25,6 +25,8 @@ CALL_S = 300e-6  # to a lane and back
 BATCH_S, MOST_BATCHED = 8e-3, 512
 GPU_BATCH_S = 20e-3  # in a long queue. Taking a call holds up the lane's launches, as both need the GIL
 RUNS_HELD = {"cpu": 2, "gpu": 3}  # by a lane: one computes, one is on its way, and on a GPU one is copied
+RUNS_AHEAD = 2  # beside those: runs of tasks that read the lane's own results
+_ROUND_TRIP_S = 1e-3  # from the end of a task, through the caller, to the start of its reader
 _TIE = 1.03
 _TRIES = 6  # sorts that a free lane considers
 _PREFETCH_S = 0.1  # behind a longer run, a second one would save too little to be worth binding early
@@ -107,6 +109,42 @@ class Planner:
         pairs = zip(self.reasons(work).items(), allowed, strict=True)
         return {device: None if ok else why or self._refusal for (device, why), ok in pairs}
 
+    def quote_behind(self, lane_id: m.LaneId, work: Work, ready_at: float, added_s: float) -> float | None:
+        """A task's time on the lane that makes its inputs, if it should be sent there before they exist.
+
+        They are expected at `ready_at`. `added_s` of such tasks are already chosen to go before it.
+        """
+        lane, backlog = self._lane(lane_id), self.backlog
+        pool, sort = lane.pool, backlog.quote(work)
+        costs_s = backlog.cost_s[sort.row]
+        cost_s, delay_s = float(costs_s[pool.index]), max(lane.until, self.now) + added_s - ready_at
+        if cost_s > min(_TIE * sort.least_s + _ROUND_TRIP_S, _PREFETCH_S) or not self._is_plain(sort, pool):
+            return None
+        if delay_s > _ROUND_TRIP_S + backlog.horizon_s:
+            elsewhere_s = min(
+                costs_s[self.pools.size > (np.arange(len(costs_s)) == pool.index)], default=math.inf
+            )
+            if delay_s + cost_s > _ROUND_TRIP_S + backlog.horizon_s + elsewhere_s:
+                return None
+        return cost_s
+
+    def least_priority_behind(self, lane_id: m.LaneId) -> float:
+        """What a task needs to be sent ahead to this lane now. Infinite if none may be."""
+        lane = self._lane(lane_id)
+        pool, runs = lane.pool, lane.runs
+        leaving = pool.down or pool.gathering or pool.held > pool.most_lanes or lane.state is not READY
+        if leaving or lane.guests or sum(run.ahead for run in runs) >= RUNS_AHEAD or self._overdue:
+            return math.inf
+        if not runs or abs(lane.until - self.now) > _PREFETCH_S:
+            return math.inf
+        least = -math.inf
+        for sort in self.backlog.waiting.values():
+            if self.backlog.cost_s[sort.row, pool.index] < math.inf:
+                # One that needs an idle lane would otherwise wait for a whole chain.
+                needs_idle = sort.best == pool.index and not self._is_plain(sort, pool)
+                least = max(least, sort.work.priority + needs_idle)
+        return least
+
     def queue_s(self) -> Vector:
         """By device: how long until a lane is free, or opened, and has done its share of the backlog."""
         backlog, drain_s = self.backlog, self.backlog.horizon_s
@@ -124,6 +162,17 @@ class Planner:
         sort = self.backlog.push(*event)
         if sort.count == 1:
             self._reject_if_hopeless(sort)
+
+    def _foreseen(self, event: m.Foreseen) -> None:
+        pass
+
+    def _followed(self, event: m.Followed) -> None:
+        run, lane = event.run, self._lane(event.run.lane)
+        lane.runs.append(run)
+        lane.until = max(lane.until, self.now) + run.predicted_s * len(run.tickets)
+        self._running += 1
+        self._round_allowance -= len(run.tickets)
+        self.pools.retime(lane.pool)
 
     def _withdrawn(self, event: m.Withdrawn) -> None:
         self.backlog.withdraw(event.ticket)
@@ -148,7 +197,7 @@ class Planner:
         lane.until = self.now
         if lane.runs:
             lane.until += sum(held.predicted_s * len(held.tickets) for held in lane.runs)
-            if lane.until - self.now < _PREFETCH_S:
+            if lane.until - self.now < _PREFETCH_S and self._has_place(lane):
                 self._roomy[lane] = None
         else:
             self._roomy.pop(lane, None)
@@ -229,6 +278,8 @@ class Planner:
 
     _HANDLERS: dict[type, Callable[["Planner", Any], None]] = {
         m.Submitted: _submitted,
+        m.Foreseen: _foreseen,
+        m.Followed: _followed,
         m.Withdrawn: _withdrawn,
         m.Finished: _finished,
         m.Overran: _overran,
@@ -438,11 +489,15 @@ class Planner:
         self._running += 1
         self._round_allowance -= count
         self._last_tried[id(sort.function), pool.index] = self._steps
-        if plain and len(lane.runs) < RUNS_HELD[pool.profile.device_kind] and longest_s < _PREFETCH_S:
+        if plain and self._has_place(lane) and longest_s < _PREFETCH_S:
             self._roomy[lane] = None
         if (best := self.pools.all[sort.best]).held == 0:
             best.forgone_s += (cost_s - sort.least_s) * count
         self.pools.retime(pool)
+
+    @staticmethod
+    def _has_place(lane: Lane) -> bool:
+        return sum(not run.ahead for run in lane.runs) < RUNS_HELD[lane.pool.profile.device_kind]
 
     @staticmethod
     def _is_plain(sort: Sort, pool: Pool) -> bool:

@@ -26,9 +26,10 @@ class Facts:
     nodes: frozenset[str] = frozenset()  # that have a copy
     gpus: frozenset[str] = frozenset()
     uses: int = 0
+    on_card: bool = False  # it is on the GPU that made it, and not yet in the object store
 
     def source(self) -> Source:
-        return Source(self.size_bytes, self.nodes, self.gpus, self.uses > 1)
+        return Source(self.size_bytes, self.nodes, self.gpus, self.uses > 1, self.on_card)
 
 
 @dataclass(eq=False, slots=True)
