@@ -1,6 +1,7 @@
 """The one thread that owns a Fleet's state. It turns what happens into events for the graph and the planner,
 and has their instructions carried out. Other threads only post to it, so Ctrl-C can corrupt nothing."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -20,6 +21,7 @@ _BUSY_TICK_S, _IDLE_TICK_S = 0.02, 0.1
 _MOST_POSTS = 4096  # in one turn, so that a flood of submissions does not keep the lanes idle
 _SAVE_S = 60
 _WARN_S = 30
+_RESCUE_S = 3  # after Ctrl-C, for results to leave the GPUs
 
 
 class Dispatcher:
@@ -29,7 +31,8 @@ class Dispatcher:
         self.stopped = threading.Event()
         self.parts = Parts(registry, options, self.post, self._events.append, self.abort)
         self.callbacks = Worker("callbacks"), Worker("asyncio")  # a user's may block
-        self._closing = self._aborted = False
+        self._closing = self._aborted = self._interrupted = False
+        self.awaited: set[TaskFuture] = set()
         self._tick_at = self._progress_at = self._saved_at = time.monotonic()
         self.thread = threading.Thread(target=self._run, name="passport-dispatcher", daemon=True)
         self.thread.start()
@@ -61,8 +64,8 @@ class Dispatcher:
         if self.stopped.is_set():
             self._refuse_the_rest()
 
-    def cancelled(self, task: Value) -> None:
-        self.post(self.parts.driver.withdraw, task)
+    def cancelled(self, future: TaskFuture) -> None:
+        self.post(lambda: self.parts.driver.withdraw(future.value))  # it must not be dropped before that
 
     def force_cancel(self, task: Value) -> None:
         try:
@@ -72,6 +75,9 @@ class Dispatcher:
 
     def fetched(self, value: Value) -> None:
         self.post(self.parts.driver.report, g.Copied(value, self.parts.home))
+
+    def reading(self, value: Value) -> None:
+        self.post(self.parts.cards.note_read, value)
 
     def unreadable(self, value: Value, ref: Any) -> None:
         self.post(self.parts.driver.report, g.Unreadable(value, ref))
@@ -94,6 +100,7 @@ class Dispatcher:
     def abort(self, error: BaseException | None = None) -> None:
         """Stop now. Without an error, the caller was interrupted."""
         self._closing = self._aborted = True
+        self._interrupted = error is None
         if error is None:
             self.parts.driver.cancel_pending()
         self.parts.driver.fail_all(error)
@@ -108,8 +115,10 @@ class Dispatcher:
 
     def _run(self) -> None:
         try:
-            while not (self._aborted or (self._closing and self.parts.graph.is_idle and self._inbox.empty())):
+            while not (self._aborted or self._is_finished()):
                 self._turn()
+            if self._interrupted:
+                self._rescue()
         except BaseException as error:
             if not isinstance(error, ClusterError):
                 log.exception("the Fleet's dispatcher failed")
@@ -121,6 +130,22 @@ class Dispatcher:
             for worker in self.callbacks:
                 worker.finish()
             self.parts.close()
+
+    def _is_finished(self) -> bool:
+        if not (self._closing and self.parts.graph.is_idle and self._inbox.empty()):
+            return False
+        self.parts.driver.report(g.CardClosing(None))
+        return self.parts.graph.is_idle
+
+    def _rescue(self) -> None:
+        """Results that were done can be read afterwards, if their GPUs hand them over in time."""
+        give_up, parts = time.monotonic() + _RESCUE_S, self.parts
+        parts.driver.report(g.CardClosing(None))
+        while parts.graph.uses_cards and self._interrupted and time.monotonic() < give_up:
+            with contextlib.suppress(queue.Empty):
+                function, arguments = self._inbox.get(timeout=_BUSY_TICK_S)
+                function(*arguments)
+        parts.driver.fail_all(None)
 
     def _refuse_the_rest(self) -> None:
         while True:
@@ -141,9 +166,10 @@ class Dispatcher:
             pass
         else:
             function(*arguments)
-            for _ in range(min(inbox.qsize(), _MOST_POSTS)):
-                if self._aborted:
-                    return
+            # Twice, as the first posts may drop futures, which tells which values are read for the last time.
+            for _ in range(min(2 * inbox.qsize() + 1, _MOST_POSTS)):
+                if self._aborted or inbox.empty():
+                    break
                 function, arguments = inbox.get()
                 function(*arguments)
         if not self._aborted and not (self._closing and self.parts.graph.is_idle):
@@ -163,6 +189,8 @@ class Dispatcher:
                     dispatch = parts.dispatches.send(instruction)
                     if dispatch and parts.sharing.expects_nesting(dispatch.function, now):
                         parts.sharing.lend(dispatch.lane)
+                    if not self._events:
+                        parts.followers.send()
                 elif type(instruction) is m.Open:
                     parts.lanes.open(instruction.lane)
                 elif type(instruction) is m.Close:
@@ -172,6 +200,8 @@ class Dispatcher:
                         cause = task.job and task.job.gpu_error
                         error = PlacementError(instruction.reason) if cause is None else cause
                         parts.driver.report(g.Failed(task, error))
+            if not self._events:
+                parts.followers.send()
             if not self._events:
                 return
 

@@ -4,48 +4,31 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ray.exceptions import RayTaskError
 
+from passport.cluster.fleet.cards import Cards, card_of
+from passport.cluster.fleet.dispatch import Dispatch, Places
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver
 from passport.cluster.fleet.job import new_key
-from passport.cluster.fleet.lane_manager import Lane, LaneManager, Process
-from passport.cluster.fleet.memory import Memory, MemoryReservations
+from passport.cluster.fleet.lane_manager import Lane, LaneManager
+from passport.cluster.fleet.memory import MemoryReservations
 from passport.cluster.fleet.receipts import Origin, Receipts, timeout_error
 from passport.cluster.fleet.threads import Post, when_ready
 from passport.cluster.tasks import messages as wire
-from passport.cluster.tasks.task import Setup
 from passport.model.errors import one_line
 from passport.placement import graph_messages as g
 from passport.placement import messages as m
 from passport.placement.values import State, Value
 from passport.placement.view import PlannerView
 
-_SHORT_S = 0.2  # nothing is queued behind a longer task
 _GRACE_S = 0.05  # for a call and its answer to travel
 _SILENT_S = 2.5, 15  # a timeout is not the task's fault while its node has been silent for between these
 _SPARING_S = 1.0  # how long a forced cancel waits to hear which task of a batch is the running one
-
-
-@dataclass(eq=False, slots=True)
-class Dispatch:
-    """One of the planner's runs, at its lane."""
-
-    number: int
-    run: m.Run
-    lane: Lane
-    process: Process
-    origin: Origin
-    function: str
-    tasks: dict[int, Value]  # by their place in the batch; only those that it still has to answer for
-    slots: dict[int, tuple[bytes, Any]] = field(default_factory=dict)  # for large results: a key, and a ref
-    overruns: int = 0  # of its process, when it was sent
-    memory: Memory | None = None
-    sent: bool = False
+_RESCUE_S = 2.0  # how long a lane that must end may take to hand over what lies on its card
 
 
 class Dispatches:
@@ -54,6 +37,7 @@ class Dispatches:
         driver: GraphDriver,
         receipts: Receipts,
         lanes: LaneManager,
+        cards: Cards,
         memory: MemoryReservations,
         view: PlannerView,
         post: Post,
@@ -62,12 +46,15 @@ class Dispatches:
         self._driver = driver
         self._receipts = receipts
         self._lanes = lanes
+        self._cards = cards
         self._memory = memory
         self._view = view
         self._post = post
         self._tell = tell
         self._numbers = itertools.count()
         self._open: dict[int, Dispatch] = {}
+        self.places: Places = {}
+        self._rescue_by: dict[Dispatch, float] = {}
         self._stop_at: dict[Dispatch, float] = {}
         self._heard_at: dict[str, float] = {}  # by node
         self._stranded: dict[str, list[tuple[Value, str]]] = {}  # by node: tasks whose lane died, and why
@@ -91,34 +78,54 @@ class Dispatches:
         if not tasks:
             self._tell(m.Finished(run))
             return None
-        assert lane.process
-        origin = Origin(profile, lane.process, run.predicted_s, self._view.queued < 4)
-        number, function = next(self._numbers), tasks[0].name
-        dispatch = Dispatch(number, run, lane, lane.process, origin, function, dict(enumerate(tasks)))
-        self._open[number] = lane.process.dispatches[number] = dispatch
+        dispatch = self._add(run, tasks, self._view.queued < 4)
         if run.memory_bytes and lane.kind == "cpu":
             dispatch.memory = self._memory.take(
-                profile.ray_node_id, run.memory_bytes, partial(self._begin, dispatch)
+                profile.ray_node_id, run.memory_bytes, partial(self._resume, dispatch)
             )
         else:
             self._begin(dispatch)
         return dispatch
 
+    def send_ahead(self, run: m.Run) -> Dispatch:
+        dispatch = self._add(run, run.tickets, False)
+        for task in run.tickets:
+            self._driver.futures.place(task, dispatch.origin.placement(None))
+        self._run(dispatch)
+        return dispatch
+
+    def _add(self, run: m.Run, tasks: list[Value], eager: bool) -> Dispatch:
+        lane, number = self._lanes.by_id[run.lane], next(self._numbers)
+        assert lane.process
+        origin = Origin(self._view.profile(run.lane[0]), lane.process, run.predicted_s, eager, new_key())
+        name, solo = tasks[0].name, tasks[0].job.work.solo or bool(tasks[0].faults)
+        dispatch = Dispatch(number, run, lane, lane.process, origin, name, solo, dict(enumerate(tasks)))
+        self._open[number] = lane.process.dispatches[number] = dispatch
+        return dispatch
+
+    def _resume(self, dispatch: Dispatch) -> None:
+        if self._can_go(dispatch):
+            self._begin(dispatch)
+
     def _begin(self, dispatch: Dispatch) -> None:
-        if not self._can_go(dispatch):
-            return
-        if dispatch.tasks[0].job.settings.timeout_s is None:
+        inputs = (value for task in dispatch.tasks.values() for value in task.inputs)
+        if elsewhere := [value for value in inputs if card_of(value) not in (None, dispatch.process)]:
+            self._cards.when_stored(elsewhere, partial(self._resume, dispatch))
+        elif dispatch.tasks[0].job.settings.timeout_s is None:
             self._run(dispatch)
         else:
-            answer = dispatch.process.remote.send("prepare", self._batch(dispatch, {}))
+            answer = dispatch.process.remote.send("prepare", dispatch.batch({}, self.places, []))
             when_ready(answer, self._post, self._prepared, dispatch)
 
     def _can_go(self, dispatch: Dispatch) -> bool:
-        """A run that had to wait has one task, which may have been cancelled or lost an input meanwhile."""
+        """After a wait, in which its tasks may have been cancelled or lost an input."""
         if dispatch.number not in self._open:
             return False
-        if not self._driver.start(dispatch.tasks[0], dispatch.origin.placement(None)):
-            dispatch.tasks.clear()
+        placement = dispatch.origin.placement(None)
+        dispatch.tasks = dict(
+            enumerate(t for t in dispatch.tasks.values() if self._driver.start(t, placement))
+        )
+        if not dispatch.tasks:
             self._finish(dispatch, ())
         return bool(dispatch.tasks)
 
@@ -129,24 +136,24 @@ class Dispatches:
             self._stop_at[dispatch] = time.monotonic() + dispatch.tasks[0].job.settings.timeout_s + _GRACE_S
             self._run(dispatch)
 
-    def _batch(self, dispatch: Dispatch, keys: dict[int, bytes]) -> wire.Batch:
-        kind, eager, run = dispatch.lane.kind, dispatch.origin.eager, dispatch.run
-        calls = [task.job.call(kind, keys.get(place), eager) for place, task in dispatch.tasks.items()]
-        live = tuple(setup.key for setup in Setup.alive()) if any(call[0].setup for call in calls) else ()
-        dispatch.overruns = dispatch.process.overruns
-        return wire.Batch(
-            dispatch.number, calls, run.cores, dispatch.overruns, run.predicted_s < _SHORT_S, live
-        )
-
     def _run(self, dispatch: Dispatch) -> None:
-        remote, dispatch.sent = dispatch.process.remote, True
-        if self._receipts.expects_small(dispatch.tasks[0].job.work):
-            answer = remote.send("run", self._batch(dispatch, {}))
+        process, tasks, on_gpu = dispatch.process, dispatch.tasks, dispatch.lane.kind == "gpu"
+        dispatch.turn = next(process.turns)
+        self.places.update({task: (dispatch, place) for place, task in tasks.items()})
+        if on_gpu or dispatch.run.ahead:
+            self._driver.report(g.Sent(list(tasks.values())))
+            flags = {place: self._receipts.flags(task, on_gpu) for place, task in tasks.items()}
         else:
-            keys = {place: new_key() for place in dispatch.tasks}
-            answer, *refs = remote.send_for(1 + len(keys), "run", self._batch(dispatch, keys))
-            dispatch.slots = {place: (key, ref) for (place, key), ref in zip(keys.items(), refs, strict=True)}
+            flags = dict.fromkeys(tasks, self._receipts.flags(tasks[0], False))
+        batch, process.dropped = dispatch.batch(flags, self.places, process.dropped), []
+        if slots := [place for place, flag in flags.items() if flag & wire.HAS_SLOT]:
+            answer, *refs = process.remote.send_for(1 + len(slots), "run", batch)
+            dispatch.slots = dict(zip(slots, refs, strict=True))
+        else:
+            answer = process.remote.send("run", batch)
         when_ready(answer, self._post, self._landed, dispatch)
+        if not dispatch.run.ahead:
+            self._driver.note_progress(tasks.values())
 
     def _landed(self, dispatch: Dispatch, answer: Any) -> None:
         if dispatch.number not in self._open:
@@ -157,7 +164,8 @@ class Dispatches:
             return
         overruns, receipts = answer
         dispatch.process.overruns = max(dispatch.process.overruns, overruns)
-        taken = [(task, receipts[place], dispatch.slots.get(place)) for place, task in dispatch.tasks.items()]
+        slots = dispatch.slots
+        taken = [(task, place, receipts[place], slots.get(place)) for place, task in dispatch.tasks.items()]
         broken = any(receipt[0] == wire.BROKE_LANE for receipt in receipts)
         self._finish(dispatch, self._receipts.accept(dispatch.origin, taken))
         if broken:
@@ -172,6 +180,10 @@ class Dispatches:
     def _end(self, dispatch: Dispatch) -> None:
         del self._open[dispatch.number], dispatch.process.dispatches[dispatch.number]
         self._stop_at.pop(dispatch, None)
+        self._rescue_by.pop(dispatch, None)
+        for task in dispatch.tasks.values():
+            self.places.pop(task, None)
+        dispatch.slots = {}
         if dispatch.memory:
             self._memory.give_back(dispatch.memory, time.monotonic())
 
@@ -186,10 +198,12 @@ class Dispatches:
                 continue
             process = dispatch.process
             process.overruns = max(process.overruns, count)
-            done = [(dispatch.tasks.pop(place), receipt, None) for place, receipt in enumerate(receipts)]
-            returned = [dispatch.tasks.pop(place) for place in list(dispatch.tasks) if place > len(receipts)]
+            done = [(self._take(dispatch, place), place, each, None) for place, each in enumerate(receipts)]
+            returned = [
+                self._take(dispatch, place) for place in list(dispatch.tasks) if place > len(receipts)
+            ]
             for other in list(process.dispatches.values()):
-                if other.sent and other.overruns < count and other.number not in begun:
+                if other.turn >= 0 and other.overruns < count and other.number not in begun:
                     returned += other.tasks.values()
                     self._end(other)
             self._tell(m.Overran(dispatch.run))
@@ -200,6 +214,10 @@ class Dispatches:
                 self._stop_at[dispatch] = 0
             elif not any(task.job.settings.timeout_s for task in dispatch.tasks.values()):
                 self._stop_at.pop(dispatch, None)  # the cancelled one is not the one that runs
+
+    def _take(self, dispatch: Dispatch, place: int) -> Value:
+        del self.places[task := dispatch.tasks.pop(place)]
+        return task
 
     # Stopping
 
@@ -220,6 +238,9 @@ class Dispatches:
             for task in dispatch.tasks.values():
                 if task.state is State.ACTIVE and task.job.settings.timeout_s is not None:
                     self._driver.report(g.Failed(task, timeout_error(task)))
+            self._driver.report(g.CardClosing(dispatch.process))
+            if dispatch.process.handovers and now < self._rescue_by.setdefault(dispatch, now + _RESCUE_S):
+                continue
             for task in self._discard(dispatch.lane):
                 self._driver.report(g.Returned(task))
 

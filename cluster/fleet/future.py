@@ -11,8 +11,9 @@ import numpy as np
 import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayActorError
 
+from passport.cluster.fleet.own_copy import own_copy
 from passport.cluster.runtime.connect import require_connection
-from passport.cluster.tasks.values import Packed, repack, whole, writable
+from passport.cluster.tasks.values import Packed, repack, whole
 from passport.model.errors import TaskLostError
 from passport.placement.graph import Graph
 from passport.placement.values import Value
@@ -32,8 +33,13 @@ class Placement(NamedTuple):
 
 
 class InStore(NamedTuple):
-    ref: Any
+    ref: Any  # None while it lies on a GPU alone
     size_bytes: int
+
+    @property
+    def patience_s(self) -> float:
+        """Even `result(timeout=0)` must work on a future that is done, so a first try takes this long."""
+        return _CHECK_S + self.size_bytes / _SLOWEST_BYTES_PER_S
 
 
 class Lost(NamedTuple):
@@ -46,8 +52,10 @@ class Owner(Protocol):
     """What a future needs of its Fleet. Any thread may call these."""
 
     stopped: threading.Event
+    awaited: set["TaskFuture"]  # those with callbacks, which the caller need not hold
 
-    def cancelled(self, task: Value) -> None: ...
+    def reading(self, value: Value) -> None: ...
+    def cancelled(self, future: "TaskFuture") -> None: ...
     def force_cancel(self, task: Value) -> None: ...
     def fetched(self, value: Value) -> None: ...
     def unreadable(self, value: Value, ref: Any) -> None: ...
@@ -73,9 +81,8 @@ class TaskFuture(Future[Any]):
 
     placement: Placement | None = None  # None until it starts
     input_bytes = 0  # that its submission put in the object store
-    # The result as the task left it: a scalar, Packed, InStore or Lost. Only the dispatcher writes these two.
+    # The result as the task left it: a scalar, Packed, InStore or Lost. Only the dispatcher writes it.
     data: Any = NOTHING
-    started = False
     _copy: Any = NOTHING  # the caller's own, which it may change
     _own_ref: Any = None
 
@@ -95,7 +102,7 @@ class TaskFuture(Future[Any]):
     def cancel(self, *, force: bool = False) -> bool:
         """`force` also stops a task that is running, by ending its process."""
         if super().cancel():
-            self.owner.cancelled(self.value)
+            self.owner.cancelled(self)
         elif force and not self.done():
             self.owner.force_cancel(self.value)
         return self.cancelled()
@@ -104,7 +111,14 @@ class TaskFuture(Future[Any]):
         """Callbacks take turns in a thread of their own, so one may submit, or wait for another future."""
         for_asyncio = getattr(fn, "__module__", None) == "asyncio.futures"
         callback = _after_loading(fn) if for_asyncio else fn
-        super().add_done_callback(lambda future: self.owner.call_back(callback, future, for_asyncio))
+        owner = self.owner
+
+        def done(future: Any) -> None:
+            owner.awaited.discard(future)
+            owner.call_back(callback, future, for_asyncio)
+
+        owner.awaited.add(self)
+        super().add_done_callback(done)
 
     def result(self, timeout: float | None = None) -> Any:
         if self._copy is not NOTHING:
@@ -130,7 +144,7 @@ class TaskFuture(Future[Any]):
         give_up = None if timeout is None else time.monotonic() + timeout
         if (error := super().exception(timeout)) is not None:
             raise error
-        data = self.data
+        data = self._off_card(self.data, give_up)
         if type(data) is InStore and self.value.job and not Graph.is_readable(self.value):
             data = self._remade(data, give_up)
         if type(data) is Lost:
@@ -182,36 +196,52 @@ class TaskFuture(Future[Any]):
                 self._result = value if error is None else None
 
     def _read(self, give_up: float | None) -> Any:
-        data = self.data
+        data = self._off_card(self.data, give_up)
         while type(data) is InStore:
             require_connection()
             try:
-                # Even `result(timeout=0)` must work on a future that is done, so the first try ignores it.
-                value = ray.get(data.ref, timeout=_CHECK_S + data.size_bytes / _SLOWEST_BYTES_PER_S)
+                value = ray.get(data.ref, timeout=data.patience_s)
             except GetTimeoutError:
                 if not Graph.is_readable(self.value):
                     data = self._remade(data, give_up)
                 elif give_up is not None and time.monotonic() > give_up:
                     raise _OutOfTimeError from None
                 else:
-                    data = self.data
+                    data = self._off_card(self.data, give_up)
             except (ObjectLostError, RayActorError):
                 data = self._remade(data, give_up)
             else:
                 self.owner.fetched(self.value)
                 if type(value) is np.ndarray and not value.dtype.hasobject:
-                    return writable(value)
-                return packed.open() if (packed := repack(value)) else value
+                    return own_copy(value)
+                return (
+                    packed.open(packed.converted(own_copy, own_copy)) if (packed := repack(value)) else value
+                )
         if type(data) is Lost:
             raise data.error
         return data.open() if type(data) is Packed else data
 
+    def _off_card(self, data: Any, give_up: float | None) -> Any:
+        while type(data) is InStore:
+            self.owner.reading(self.value)
+            if data.ref is None:
+                data = self._replaced(data, give_up and max(give_up, time.monotonic() + data.patience_s))
+            if type(data) is InStore and data.ref is not None:
+                break
+        return data
+
     def _remade(self, lost: InStore, give_up: float | None) -> Any:
         self.owner.unreadable(self.value, lost.ref)
+        return self._off_card(self._replaced(lost, give_up), give_up)
+
+    def _replaced(self, old: InStore, give_up: float | None) -> Any:
         with self._condition:
-            while self.data is lost:
+            while self.data is old:
                 if self.owner.stopped.is_set():
-                    raise TaskLostError("the result was lost with its node, after the Fleet was shut down")
+                    place = "GPU's lane" if old.ref is None else "node"
+                    raise TaskLostError(
+                        f"the result was lost with its {place}, and the Fleet has been shut down"
+                    )
                 if give_up is not None and time.monotonic() > give_up:
                     raise _OutOfTimeError
                 self._condition.wait(_CHECK_S)

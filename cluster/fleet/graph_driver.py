@@ -1,12 +1,13 @@
-"""Carries out the graph's instructions, and settles futures."""
+"""Carries out the graph's instructions."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
-from passport.cluster.fleet.future import InStore, Lost, Placement, TaskFuture
+from passport.cluster.fleet.forecasts import Forecasts
+from passport.cluster.fleet.future import Placement, TaskFuture
 from passport.cluster.fleet.job import Job
+from passport.cluster.fleet.settlement import Settlement
 from passport.cluster.fleet.threads import Post, Worker, log
 from passport.cluster.tasks.shapes import largest_of
 from passport.cluster.tasks.sizing import is_size
@@ -14,7 +15,7 @@ from passport.cluster.tasks.values import INLINE_BYTES, Packed
 from passport.cost import Work
 from passport.placement import graph_messages as g
 from passport.placement import messages as m
-from passport.placement.graph import ACTIVE, FAILED, Graph
+from passport.placement.graph import ACTIVE, WAITING, Graph
 from passport.placement.values import Value
 
 
@@ -25,6 +26,9 @@ class Services(NamedTuple):
     save: Callable[[Value, Any], None]
     run_on_ray: Callable[[Value], None]
     stop: Callable[[Value], None]  # a task that is no longer wanted, wherever it runs
+    free: Callable[[bytes, frozenset[str]], None]
+    forget: Callable[[Value], None]  # a value whose future was dropped
+    consider: Callable[[Value], None]  # a task that waits, and may now be able to follow its inputs
 
 
 def on_cpu(work: Work) -> Work:
@@ -34,32 +38,58 @@ def on_cpu(work: Work) -> Work:
 
 class GraphDriver:
     def __init__(
-        self, graph: Graph, post: Post, tell: Callable[[m.Event], None], helper: Worker, services: Services
+        self,
+        graph: Graph,
+        forecasts: Forecasts,
+        post: Post,
+        tell: Callable[[m.Event], None],
+        helper: Worker,
+        services: Services,
     ) -> None:
         """`tell` passes an event to the planner. `helper` runs users' size functions."""
         self._graph = graph
+        self._forecasts = forecasts
         self._post = post
         self._tell = tell
         self._helper = helper
         self._services = services
-        self._unsettled: dict[Value, TaskFuture] = {}
-        self._settled: weakref.WeakValueDictionary[Value, TaskFuture] = weakref.WeakValueDictionary()  # large
+        self.futures = Settlement(post, self._released)
         self._cpu_only: set[tuple[str, str]] = set()  # functions that CuPy cannot run
 
     def submit(self, future: TaskFuture) -> None:
-        self._unsettled[future.value] = future
-        self.report(g.Submitted(future.value))
+        task = future.value
+        self.futures.add(future)
+        self.report(g.Submitted(task))
+        if task.state is WAITING and task.job.settings.ray_options is None:
+            job: Job = task.job
+            job.work, job.guessed = self._forecasts.work(task), True
+            self._tell(m.Foreseen(task, job.work or job.settings.sizing.blank))
+            self._services.consider(task)
 
     def report(self, event: g.Event) -> None:
         for instruction in self._graph.handle(event):
             if type(instruction) is g.Publish:
-                self._publish(instruction.value)
+                self.futures.publish(instruction.value)
+                if instruction.value.readers:
+                    self.note_progress([instruction.value])
             elif type(instruction) is g.Ready:
                 self._ready(instruction.task)
             elif type(instruction) is g.Find:
                 self._services.find(instruction.value)
             elif type(instruction) is g.Save:
                 self._services.save(*instruction)
+            elif type(instruction) is g.Free:
+                self._services.free(*instruction)
+
+    def note_progress(self, values: Iterable[Value]) -> None:
+        """They have been sent to a lane, or made."""
+        for value in values:
+            for reader in value.readers:
+                self._services.consider(reader)
+
+    def _released(self, value: Value) -> None:
+        self._services.forget(value)
+        self.report(g.Released(value))
 
     def start(self, task: Value, placement: Placement | None) -> bool:
         """Whether a task that was ready can and should run. From here on only force cancels it."""
@@ -68,63 +98,33 @@ class GraphDriver:
         if task.inputs and not all(map(Graph.is_readable, task.inputs)):
             self.report(g.Returned(task))
             return False
-        if future := self._unsettled.get(task):
-            if not self._claim(future):
-                self.report(g.Failed(task, CancelledError()))
-                return False
-            future.placement = placement
-        return True
+        return self.start_ahead(task, placement)
 
-    def place(self, task: Value, placement: Placement) -> None:
-        if future := self._unsettled.get(task):
-            future.placement = placement
+    def start_ahead(self, task: Value, placement: Placement | None = None) -> bool:
+        """As `start`, whatever the state of its inputs."""
+        if not (wanted := self.futures.start(task, placement)):
+            self.report(g.Failed(task, CancelledError()))
+        return wanted
 
     def withdraw(self, task: Value) -> None:
         """Its future is cancelled, or is to be although it is running."""
-        if (future := self._unsettled.pop(task, None)) is None:
+        if (started := self.futures.cancel(task)) is None:
             return
-        future.mark_cancelled()
         self._tell(m.Withdrawn(task))
         self.report(g.Failed(task, CancelledError()))
-        if future.started:
+        if started:
             self._services.stop(task)
 
     def cancel_pending(self) -> None:
         # The newest first, so that they are cancelled before an input's cancelling fails them.
-        for task, future in reversed(list(self._unsettled.items())):
-            if not future.started:
-                self.withdraw(task)
+        for task in reversed(self.futures.not_started()):
+            self.withdraw(task)
 
     def fail_all(self, error: BaseException | None) -> None:
         error = CancelledError() if error is None else error
         for task in list(self._graph.open_tasks):
             self._tell(m.Withdrawn(task))
             self.report(g.Failed(task, error))
-
-    def _claim(self, future: TaskFuture) -> bool:
-        if not future.started:
-            future.started = True
-            if not future.set_running_or_notify_cancel():
-                del self._unsettled[future.value]
-                return False
-        return True
-
-    def _publish(self, value: Value) -> None:
-        data = InStore(value.data, value.facts.size_bytes) if value.facts else value.data
-        future = self._unsettled.get(value)
-        if future is None:
-            if future := self._settled.get(value):
-                future.publish(data if value.error is None else Lost(value.error))
-        elif future.started or self._claim(future):
-            del self._unsettled[value]
-            if value.state is FAILED:
-                future.set_exception(value.error)
-                return
-            if value.facts:
-                self._settled[value] = future
-                if value.host:
-                    weakref.finalize(future, self._post, self.report, g.Released(value)).atexit = False
-            future.settle(data)
 
     # Queueing
 
@@ -134,7 +134,7 @@ class GraphDriver:
         job: Job = task.job
         if job.settings.ray_options is not None:
             self._services.run_on_ray(task)
-        elif job.work is not None:
+        elif job.work is not None and not job.guessed:
             self._queue(task, job.work)
         else:
             args, kwargs = job.arguments(lambda value: value.facts.outline if value.facts else value.data)
@@ -147,18 +147,24 @@ class GraphDriver:
         if isinstance(work, BaseException):
             self.report(g.Failed(task, work))
         elif task.state is ACTIVE:
-            task.job.work = work
+            task.job.work, task.job.guessed = work, False
+            if callable(task.job.settings.sizing.size):
+                self._forecasts.note_size(task, work)
             self._queue(task, work)
 
     def _queue(self, task: Value, work: Work) -> None:
+        work = on_cpu(work) if self.is_cpu_only(work) else work
         if task.inputs:
+            if "gpu" not in work.devices or work.forced == "cpu":  # so that no core has to wait for that
+                for value in task.inputs:
+                    self.report(g.Wanted(value))
             facts = (value.facts for value in task.inputs)
             work = work._replace(
                 sources=tuple(f.source() for f in facts if f and f.size_bytes >= INLINE_BYTES)
             )
         if task.faults:  # so that if it kills its lane again, it takes no other along
             work = work._replace(solo=True)
-        self._tell(m.Submitted(task, on_cpu(work) if self.is_cpu_only(work) else work))
+        self._tell(m.Submitted(task, work))
 
     # Bodies that CuPy cannot run
 

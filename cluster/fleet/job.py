@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from passport.cluster.tasks.messages import Call, Stored
+from passport.cluster.tasks.messages import Call
 from passport.cluster.tasks.task import Programs, Settings
 from passport.cost import Work
 from passport.placement.values import Value
@@ -27,6 +27,7 @@ class Job:
     kwargs: dict[str, Any]
     indirect: bool  # some argument is not a scalar
     work: Work | None  # None until its inputs are known. Where they lie is added when it is queued
+    guessed: bool = False  # its work is a forecast
     gpu_error: BaseException | None = None  # why it is tried elsewhere; raised if no other device fits
 
     def arguments(self, convert: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -37,17 +38,7 @@ class Job:
 
         return tuple(map(each, self.args)), {name: each(value) for name, value in self.kwargs.items()}
 
-    def call(self, device_kind: str, slot: bytes | None, eager: bool) -> Call:
-        """`eager`: cache its inputs on a GPU although no second use is in sight."""
+    def call(self, device_kind: str, flags: int, convert: Callable[[Value], Any]) -> Call:
         if not self.indirect:
-            return self.programs[device_kind], self.args, self.kwargs, False, slot
-
-        def for_lane(value: Value) -> Any:
-            facts = value.facts
-            return (
-                Stored(value.data, facts.key, facts.size_bytes, eager or facts.uses > 1)
-                if facts
-                else value.data
-            )
-
-        return self.programs[device_kind], *self.arguments(for_lane), True, slot
+            return self.programs[device_kind], self.args, self.kwargs, False, flags
+        return self.programs[device_kind], *self.arguments(convert), True, flags

@@ -4,8 +4,9 @@ On a CPU the two are apart: the core goes back to Ray within a second of idling,
 milliseconds, while the process stays warm. A GPU goes back only together with its process.
 """
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,12 +22,12 @@ from passport.cluster.runtime.reservations import release, reserve
 from passport.model.nodes import Node
 from passport.placement import messages as m
 from passport.placement.messages import LaneId, LaneState
-from passport.placement.planner import RUNS_HELD
 
 OPEN_S = {"cpu": 1.0, "gpu": 2.0}  # with a new process
 RESERVE_S = 0.004
 _BLOCKED_S = 0.3  # Ray grants what it has in milliseconds
 _MOST_FAILURES = 3
+_GPU_CALLS = 16  # at once: more than the runs that a lane holds and its exports, which wait for each other
 _CPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREAD_VARIABLES, "1")}
 
 
@@ -45,8 +46,14 @@ class Process:
     pid: int | None = None  # None until it has said hello
     dispatches: dict[int, Any] = field(default_factory=dict)  # by number, the oldest first
     overruns: int = 0
-    handovers: int = 0  # objects that it owns, which are being copied for the caller
+    handovers: int = 0  # values that would end with it, and are being copied for the caller
+    turns: Iterator[int] = field(default_factory=itertools.count)
+    dropped: list[bytes] = field(default_factory=list)  # the keys of values that its GPU may be told to free
     seen: set[Any] = field(default_factory=set)  # what it has run before, and so is warm for
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.dispatches or self.handovers)
 
 
 @dataclass(eq=False)
@@ -78,10 +85,13 @@ class LaneManager:
         options: dict[str, Any],
         may_use: Callable[[str], bool],
         on_unusable: Callable[[str, str, bool], None],
+        on_closing: Callable[[Process], None],
+        on_ended: Callable[[Process], None],
     ) -> None:
         """`tell` passes an event to the planner. `options` are for each actor.
 
         `may_use` says whether a device is up. `on_unusable` gets a device, why, and whether for good.
+        The last two concern GPUs' processes. `on_closing` may start handovers, which the process outlives.
         """
         self._post = post
         self._tell = tell
@@ -90,6 +100,8 @@ class LaneManager:
         self._options = options
         self._may_use = may_use
         self._on_unusable = on_unusable
+        self._on_closing = on_closing
+        self._on_ended = on_ended
         self.by_id: dict[LaneId, Lane] = {}
         self._by_node: dict[str, dict[LaneId, Lane]] = {}
         self._failures: dict[str, int] = {}  # by device: lanes in a row that did not start
@@ -137,8 +149,10 @@ class LaneManager:
             return
         lane.wanted, lane.since = False, time.monotonic()
         if lane.kind == "gpu":
-            if lane.process and lane.process.handovers:
-                return  # `tick` ends it
+            if lane.process:
+                self._on_closing(lane.process)
+                if lane.process.handovers:
+                    return  # `tick` ends it
             self._end_process(lane)
         self._release(lane)
         self._tell(m.LaneCost(lane_id, self._open_s(lane)))
@@ -162,6 +176,9 @@ class LaneManager:
 
     def tick(self, now: float) -> None:
         for lane in self.by_id.values():
+            if (process := lane.process) and process.dropped:  # no batch has taken them along
+                process.remote.send("drop", process.dropped)
+                process.dropped = []
             if lane.wanted:
                 if (
                     lane.reservation
@@ -172,7 +189,7 @@ class LaneManager:
                     lane.blocked = True
                     self._drop_spares(lane)
                     self._tell(m.LaneChanged(lane.id, LaneState.BLOCKED))
-            elif (process := lane.process) and not (process.dispatches or process.handovers):
+            elif process and not process.is_busy:
                 expired = process.pid and now - lane.since > lane.site.warm_s
                 if expired or lane.kind == "gpu":
                     self.discard(lane)
@@ -196,7 +213,7 @@ class LaneManager:
             node = lane.node
             ids = {token: node.devices[index].device_id for token, index in node.gpu_tokens.items()}
             settings = lane.site.relay_prefix, ids, self._share_gpus, lane.site.excused, copy_threads(node)
-            options = {"num_gpus": 1, "max_concurrency": RUNS_HELD["gpu"], **self._options}
+            options = {"num_gpus": 1, "max_concurrency": _GPU_CALLS, **self._options}
             self._start(lane, Remote(GpuLane, *settings, where=reservation, **options))
         self._announce(lane)
 
@@ -252,9 +269,11 @@ class LaneManager:
             self._tell(m.LaneChanged(lane.id, LaneState.READY))
 
     def _end_process(self, lane: Lane) -> None:
-        if lane.process:
-            self._janitor.add(lane.process.remote.kill)
-        lane.process = None
+        process, lane.process = lane.process, None
+        if process:
+            self._janitor.add(process.remote.kill)
+            if lane.kind == "gpu":
+                self._on_ended(process)
         self._drop_spares(lane)
 
     def _release(self, lane: Lane) -> None:

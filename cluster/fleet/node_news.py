@@ -74,9 +74,9 @@ class NodeNews:
         self.dispatches.hear_of(node_id, alive=True)
         now, before, usage = time.monotonic(), self._usage.pop(node_id, {}), {}
         for lane in self.lanes.on_node(node_id):
-            if not (lane.process and lane.process.dispatches and lane.process.pid in pulse.cpu_s):
+            if not (lane.process and lane.process.is_busy and lane.process.pid in pulse.cpu_s):
                 continue
-            cpu_s, dispatch = pulse.cpu_s[lane.process.pid], next(iter(lane.process.dispatches))
+            cpu_s, dispatch = pulse.cpu_s[lane.process.pid], next(iter(lane.process.dispatches), -1)
             last = before.get(lane)
             same = last is not None and last.dispatch == dispatch
             waiting = last is not None and same and cpu_s - last.cpu_s < _WAITING_SHARE * (now - last.at)
@@ -98,9 +98,7 @@ class NodeNews:
         watches = {}
         for node_id in wanted.union(also, self.dispatches.nodes_in_doubt()):
             processes = (lane.process for lane in self.lanes.on_node(node_id))
-            busy = tuple(
-                process.pid for process in processes if process and process.pid and process.dispatches
-            )
+            busy = tuple(process.pid for process in processes if process and process.pid and process.is_busy)
             watches[node_id] = Watch(busy, self._gpus_to_watch(node_id))
         return watches
 

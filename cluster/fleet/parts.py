@@ -9,12 +9,15 @@ import ray
 
 from passport.cluster.fleet.admission import Described
 from passport.cluster.fleet.autoscaling import Autoscaling
+from passport.cluster.fleet.cards import Cards, OnCard
 from passport.cluster.fleet.copies import Copies
 from passport.cluster.fleet.devices import Devices
 from passport.cluster.fleet.dispatches import Dispatches
+from passport.cluster.fleet.followers import Followers
+from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.graph_driver import GraphDriver, Services
 from passport.cluster.fleet.inspectors import Inspectors
-from passport.cluster.fleet.lane_manager import LaneManager, Site
+from passport.cluster.fleet.lane_manager import LaneManager, Process, Site
 from passport.cluster.fleet.membership import Membership
 from passport.cluster.fleet.memory import MemoryReservations
 from passport.cluster.fleet.node_news import NodeNews
@@ -41,6 +44,7 @@ from passport.placement.view import PlannerView
 # How long a CPU lane's process stays warm with no core. It keeps its node from the autoscaler meanwhile, so
 # the time is short, and shorter still with a small `idle_s`, except on the head, which is never removed.
 _WARM_ON_HEAD_S, _MOST_WARM_S, _LEAST_WARM_S = 120, 30, 2
+_SPARE_SHARE = 0.25  # of the head's object store: for inputs that are kept to make values on GPUs again
 
 
 class Options(NamedTuple):
@@ -62,7 +66,8 @@ class Parts:
         abort: Callable[[BaseException], None],
     ) -> None:
         self._registry, self._options, self._connection = registry, options, connection()
-        self._head = head_node()["NodeID"]
+        head = head_node()
+        self._head = head["NodeID"]
         self.home = own_node() or self._head
         actor_options = options.environment.options
         self._copies = Copies(post, self.home, actor_options)
@@ -72,9 +77,13 @@ class Parts:
         self.estimator = Estimator()
         self.planner = Planner(self.estimator, options.policy, options.max_cpus, options.idle_s)
         self.view = view = PlannerView(self.planner)
-        self.graph = Graph(self.home)
-        services = Services(self._find, self._save, self._run_on_ray, self._stop)
-        self.driver = driver = GraphDriver(self.graph, post, tell, self.helper, services)
+        self.graph = Graph(self.home, _SPARE_SHARE * head["Resources"].get("object_store_memory", 0))
+        services = Services(
+            self._find, self._save, self._run_on_ray, self._stop, self._free, self._forget, self._consider
+        )
+        forecasts = Forecasts()
+        self.driver = driver = GraphDriver(self.graph, forecasts, post, tell, self.helper, services)
+        self.cards = cards = Cards(post, driver.report)
 
         self._inspectors = Inspectors()
         self.membership = membership = Membership(
@@ -86,12 +95,20 @@ class Parts:
         self._ray_runs = RayRuns(driver, post, self.helper, actor_options, self._shunned_nodes, self._node)
 
         self.lanes = lanes = LaneManager(
-            post, tell, self.janitor, options.share_gpus, actor_options, self._is_up, self._unusable
+            post,
+            tell,
+            self.janitor,
+            options.share_gpus,
+            actor_options,
+            self._is_up,
+            self._unusable,
+            self._closing,
+            cards.lose,
         )
         self._memory = MemoryReservations(post, self.janitor)
-        self.dispatches = Dispatches(
-            driver, Receipts(driver, self._copies), lanes, self._memory, view, post, tell
-        )
+        receipts = Receipts(driver, self._copies, cards, forecasts)
+        self.dispatches = Dispatches(driver, receipts, lanes, cards, self._memory, view, post, tell)
+        self.followers = Followers(self.planner, driver, self.dispatches, forecasts, tell)
         self.sharing = Sharing(view, lanes, self._memory, tell)
         self.devices = Devices(lanes, view, tell, self.sharing.forget)
         self._autoscaling = Autoscaling(view, post, self.janitor)
@@ -116,13 +133,30 @@ class Parts:
         self.refs.find(value)
 
     def _save(self, value: Value, data: Any) -> None:
+        if type(data) is OnCard:
+            self.cards.export(value, data)
+            return
         size_bytes = value.facts.size_bytes if value.facts else 0
         self._copies.copy(
             data, size_bytes, self.home, lambda copy: self.driver.report(g.Saved(value, data, copy))
         )
 
     def _run_on_ray(self, task: Value) -> None:
-        self._ray_runs.launch(task)
+        self.cards.when_stored(task.inputs, partial(self._ray_runs.launch, task))
+
+    def _free(self, key: bytes, gpus: frozenset[str]) -> None:
+        for device_id in gpus:
+            if (lane := self.lanes.by_id.get((device_id, 0))) and lane.process:
+                lane.process.dropped.append(key)
+
+    def _forget(self, value: Value) -> None:
+        self.cards.forget(value)
+
+    def _consider(self, task: Value) -> None:
+        self.followers.consider(task)
+
+    def _closing(self, process: Process) -> None:
+        self.driver.report(g.CardClosing(process))
 
     def _stop(self, task: Value) -> None:
         self._ray_runs.stop(task)
@@ -180,6 +214,7 @@ class Parts:
         self._ray_runs.stop_all()
         self._memory.expire(math.inf)
         self.graph.close()
+        self.driver.futures.close()
         for lane in self.lanes.by_id.values():
             self.lanes.discard(lane)
         self.save_costs()

@@ -102,7 +102,7 @@ class RayRuns:
             node_id, tokens, actual_s = answer
             if (node := self._find_node(node_id)) and node.devices:
                 device = node.devices[node.gpu_tokens.get(tokens[0], 0) if tokens else 0]
-                self._driver.place(
+                self._driver.futures.place(
                     task, Placement(node.name, device.device_id, device.device_kind, None, actual_s)
                 )
             # It names no node: should that die, Ray makes the value again.

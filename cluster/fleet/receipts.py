@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from passport.cluster.fleet.cards import Cards, OnCard
 from passport.cluster.fleet.copies import Copies
+from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver, on_cpu
-from passport.cluster.fleet.job import Job, new_key
+from passport.cluster.fleet.job import Job
 from passport.cluster.fleet.lane_manager import Process
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.failures import Failure, add_note
@@ -21,7 +23,6 @@ from passport.placement.values import Facts, State, Value
 
 _MOST_SORTS = 10_000
 _LOST = "its result was lost with its lane"
-Slot = tuple[bytes, Any] | None  # a large result's key and ref
 
 
 class Origin(NamedTuple):
@@ -31,6 +32,7 @@ class Origin(NamedTuple):
     process: Process
     predicted_s: float
     eager: bool  # a GPU was told to cache all its inputs
+    key: bytes
 
     def placement(self, actual_s: float | None) -> Placement:
         profile = self.profile
@@ -41,54 +43,75 @@ def timeout_error(task: Value) -> TaskTimeoutError:
     return TaskTimeoutError(f"{task.name} ran longer than its timeout of {task.job.settings.timeout_s:g} s")
 
 
+def _likeness(receipt: wire.Receipt) -> Any:
+    """A small result, or the outline of a large one."""
+    return receipt[1][0] if receipt[0] == wire.PARKED else receipt[1]
+
+
 def _sort_of(work: Work) -> tuple[str, str, int]:
     return work.function, work.code_hash, size_class(work.size or 1)
 
 
 class Receipts:
-    def __init__(self, driver: GraphDriver, copies: Copies) -> None:
+    def __init__(self, driver: GraphDriver, copies: Copies, cards: Cards, forecasts: Forecasts) -> None:
         self._driver = driver
         self._report = driver.report
         self._copies = copies
+        self._cards = cards
+        self._forecasts = forecasts
         self._small: set[Any] = set()  # sorts of task whose last results came inline
+        self._kept: set[Any] = set()  # or stayed on a card
 
-    def expects_small(self, work: Work) -> bool:
-        """Otherwise each call gets a slot for its result. So does one that must not run twice."""
-        return not work.solo and _sort_of(work) in self._small
+    def flags(self, task: Value, on_gpu: bool) -> int:
+        """A call gets a slot if its result is likely to need one. So does one that must not run twice."""
+        sort, stays = _sort_of(task.job.work), on_gpu and task.may_stay
+        no_slot = not task.job.work.solo and (sort in self._small or (stays and sort in self._kept))
+        return wire.HAS_SLOT * (not no_slot) | wire.MAY_STAY * stays
 
     def accept(
-        self, origin: Origin, taken: Sequence[tuple[Value, wire.Receipt, Slot]]
+        self, origin: Origin, taken: Sequence[tuple[Value, int, wire.Receipt, Any]]
     ) -> tuple[m.Timing, ...]:
-        timed, work = [], None
-        for task, receipt, slot in taken:
-            if task.state is not State.ACTIVE:
-                continue
+        """Each task comes with its place in the batch, its receipt, and its slot's ref."""
+        timed: dict[Work, list[wire.Receipt]] = {}
+        alike: list[wire.Receipt] = []
+        for task, index, receipt, slot in taken:
             outcome, job = receipt[0], task.job
-            self._driver.place(task, origin.placement(receipt[3] if outcome < wire.INPUT_MISSING else None))
+            if task.state is not State.ACTIVE:
+                if outcome == wire.KEPT:
+                    origin.process.dropped.append(wire.result_key(origin.key, index))
+                continue
+            actual_s = receipt[3] if outcome < wire.INPUT_MISSING else None
+            self._driver.futures.place(task, origin.placement(actual_s))
             if outcome > wire.PARKED:
                 self._mishap(task, outcome, receipt[1], origin.profile)
                 continue
-            timed.append(receipt)
-            work = work or job.work
+            if job.guessed:
+                job.work = self._forecasts.work(task) or job.work
+            if job.guessed or not alike:  # the planner's own runs hold alike tasks
+                alike = timed.setdefault(job.work, [])
+            if task.readers or not alike:
+                self._forecasts.note_result(job.work, _likeness(receipt), receipt[4])
+            alike.append(receipt)
             if job.settings.timeout_s is not None and receipt[2] > job.settings.timeout_s:
+                origin.process.dropped += [wire.result_key(origin.key, index)] * (outcome == wire.KEPT)
                 self._report(g.Failed(task, timeout_error(task)))
                 continue
             if job.gpu_error is not None and job.work.devices != job.settings.sizing.blank.devices:
                 self._driver.keep_on_cpu(job.work, f"{type(job.gpu_error).__name__}: {job.gpu_error}"[:300])
             if task.inputs:
                 self._note_copies(task, origin)
-            self._deliver(task, receipt, slot, origin)
-        return self._timings(origin, work, timed) if work else ()
+            self._deliver(task, index, receipt, slot, origin)
+        return tuple(timing for each in timed.items() for timing in self._timings(origin, *each))
 
     def _note_copies(self, task: Value, origin: Origin) -> None:
         place = origin.profile
         caches = place.device_kind == "gpu" and task.job.programs["gpu"].arrays != "numpy"
         for value in task.inputs:
-            if value.facts:
+            if value.facts and value.state is State.DONE:
                 cached = caches and (origin.eager or value.facts.uses > 1)
                 self._report(g.Copied(value, place.ray_node_id, place.device_id if cached else None))
 
-    def _deliver(self, task: Value, receipt: wire.Receipt, slot: Slot, origin: Origin) -> None:
+    def _deliver(self, task: Value, index: int, receipt: wire.Receipt, slot: Any, origin: Origin) -> None:
         (outcome, payload, _, _, size_bytes), place, process = receipt, origin.profile, origin.process
         if outcome == wire.VALUE:
             if type(payload) is Packed and payload.parts and self._copies.foreign_refs(payload):
@@ -97,17 +120,20 @@ class Receipts:
             else:
                 self._report(g.Made(task, payload, None, None, size_bytes))
             return
-        nodes = frozenset([place.ray_node_id])
-        if outcome == wire.IN_SLOT:
-            assert slot
-            gpus = frozenset([place.device_id] if place.device_kind == "gpu" else [])
-            self._report(
-                g.Made(task, slot[1], Facts(slot[0], size_bytes, payload, nodes, gpus), place.ray_node_id)
-            )
+        node_id, key = place.ray_node_id, wire.result_key(origin.key, index)
+        gpus = frozenset([place.device_id] if place.device_kind == "gpu" and outcome != wire.PARKED else [])
+        facts = Facts(
+            key, size_bytes, _likeness(receipt), frozenset([node_id]), gpus, 0, outcome == wire.KEPT
+        )
+        if outcome == wire.KEPT:
+            self._report(g.Made(task, OnCard(process, key, size_bytes), facts, node_id, card=process))
+            self._cards.note_kept(task)
+        elif outcome == wire.IN_SLOT:
+            self._report(g.Made(task, slot, facts, node_id))
         else:
             process.handovers += 1
-            made = g.Made(task, None, Facts(new_key(), size_bytes, payload[0], nodes), place.ray_node_id)
-            self._copies.copy(payload[1], size_bytes, place.ray_node_id, partial(self._copied, made, process))
+            made = g.Made(task, None, facts, node_id)
+            self._copies.copy(payload[1], size_bytes, node_id, partial(self._copied, made, process))
 
     def _adopted(self, task: Value, process: Process, packed: Packed | None) -> None:
         process.handovers -= 1
@@ -122,8 +148,8 @@ class Receipts:
     def _mishap(self, task: Value, outcome: int, payload: Any, place: Profile) -> None:
         if outcome == wire.INPUT_MISSING:
             key, lost = payload
-            for value in task.inputs if lost else ():
-                if value.facts and value.facts.key == key:
+            for value in task.inputs:
+                if value.facts and value.facts.key == key and (lost or value.facts.on_card):
                     self._report(g.Unreadable(value, value.data))
         if outcome in (wire.NOT_STARTED, wire.INPUT_MISSING):
             self._report(g.Returned(task))
@@ -134,6 +160,9 @@ class Receipts:
         job: Job = task.job
         assert job.work
         error = failure.rebuild(f"{place.node} ({place.device_id})")
+        if outcome == wire.CROWDED_OUT and task.retries:
+            self._report(g.Returned(task))
+            return
         if outcome == wire.OUT_OF_MEMORY and task.retries:
             job.work = job.work._replace(avoid=job.work.avoid | {place.device_id})
         elif outcome == wire.NOT_ON_GPU and task.retries:
@@ -143,15 +172,19 @@ class Receipts:
                 add_note(error, "This was on a GPU. With retries=0, the task was not run again on a CPU.")
             self._report(g.Failed(task, error))
             return
-        job.gpu_error = error
+        job.gpu_error, job.guessed = error, False
         self._report(g.Returned(task))
 
     def _timings(self, origin: Origin, work: Work, timed: list[wire.Receipt]) -> tuple[m.Timing, ...]:
         sort, seen, timings = _sort_of(work), origin.process.seen, []
-        for known in (self._small, seen):
+        for known in (self._small, self._kept, seen):
             if len(known) > _MOST_SORTS:
                 known.clear()
         (self._small.add if all(r[4] < INLINE_BYTES for r in timed) else self._small.discard)(sort)
+        if origin.profile.device_kind == "gpu":
+            (self._kept.add if all(r[0] in (wire.KEPT, wire.VALUE) for r in timed) else self._kept.discard)(
+                sort
+            )
         # A GPU plans and allocates anew for each size. On a CPU only the function's first run is slow.
         if (novelty := sort if origin.profile.device_kind == "gpu" else sort[:2]) not in seen:
             seen.add(novelty)

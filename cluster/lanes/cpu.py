@@ -10,11 +10,12 @@ import ray
 
 from passport.cluster.lanes.inputs import Fetcher, InputMissingError, each_once, opened, patience_s, to_torch
 from passport.cluster.lanes.programs import Programs, module_advice
+from passport.cluster.lanes.recent import RecentResults
 from passport.cluster.lanes.threads import ThreadLimit
 from passport.cluster.lanes.watchdog import Progress, Watchdog
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.failures import Failure, add_note
-from passport.cluster.tasks.messages import Batch, Call, Program, Receipt, Stored
+from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt, Stored
 from passport.cluster.tasks.outlines import outline
 from passport.cluster.tasks.values import INLINE_BYTES, Packer, copied, is_scalar, read_only
 
@@ -24,10 +25,13 @@ Inputs = tuple[Any, Any, float]
 
 
 class CpuLane:
+    _BUSY_S = 3  # the place in a receipt of the time for which a call kept the lane from others
+
     def __init__(self, relay_prefix: str) -> None:
         self._programs = Programs("cpu")
         self._limit = ThreadLimit()
-        self._watchdog = Watchdog(relay_prefix)
+        self._recent = RecentResults()
+        self._watchdog = Watchdog(relay_prefix, self._recent.clear)
 
     def hello(self) -> tuple[int, str | None, str | None]:
         """Its process, Ray's name for its GPU, and why it will not work there."""
@@ -47,13 +51,15 @@ class CpuLane:
         limit_s = patience_s(sum(stored.size_bytes for stored in inputs.values()))
         with contextlib.suppress(Exception):  # the call will meet the same error
             for ref in ray.wait(list(inputs), num_returns=len(inputs), timeout=limit_s)[1]:
-                return wire.INPUT_MISSING, (inputs[ref].key, False), 0.0, 0.0, 0
+                return InputMissingError(inputs[ref].key, False).receipt
         return None
 
     def run(self, batch: Batch) -> Any:
         progress = Progress(batch, 0.0)
         answer = self._run(progress), progress.receipts
-        slots = [progress.slots.get(index) for index, call in enumerate(batch.calls) if call[4] is not None]
+        slots = [
+            progress.slots.get(index) for index, call in enumerate(batch.calls) if call[4] & wire.HAS_SLOT
+        ]
         return (answer, *slots) if slots else answer
 
     def _run(self, progress: Progress) -> int:
@@ -69,7 +75,7 @@ class CpuLane:
         try:
             staged = each_once(lambda value: self._stage(value, program, fetcher), args, kwargs)
         except InputMissingError as missing:
-            return None, (wire.INPUT_MISSING, missing.args, 0.0, 0.0, 0), 0.0
+            return None, missing.receipt, 0.0
         except Exception as error:
             return None, self._failed(error, 0.0, None), 0.0
         return *staged, time.perf_counter() - start
@@ -79,14 +85,15 @@ class CpuLane:
 
     def _execute(self, progress: Progress, inputs: Callable[[int], Inputs]) -> int:
         """Returns the lane's count of overruns."""
-        clock, receipts = time.perf_counter, progress.receipts
-        give_up = clock() + _LONGEST_BATCH_S
+        clock, receipts, busy_s = time.perf_counter, progress.receipts, 0.0
+        self._recent.begin(progress)
         for index in range(len(progress.batch.calls)):
-            now = clock()
-            if (index and now > give_up) or not self._watchdog.may_start(progress, now):
+            if busy_s > _LONGEST_BATCH_S or not self._watchdog.may_start(progress, clock()):
                 receipts.append(wire.SKIPPED)
             else:
-                receipts.append(self._attempt(progress, index, *inputs(index)))
+                receipts.append(receipt := self._attempt(progress, index, *inputs(index)))
+                busy_s += receipt[self._BUSY_S] or receipt[3]
+        progress.large.clear()
         return self._watchdog.end()
 
     def _attempt(self, progress: Progress, index: int, args: Any, kwargs: Any, fetch_s: float) -> Receipt:
@@ -96,7 +103,10 @@ class CpuLane:
         call, start = batch.calls[index], clock()
         try:
             if call[3]:
-                args, kwargs = each_once(self._open, args, kwargs)
+                try:
+                    args, kwargs = each_once(lambda staged: self._open(staged, call[0]), args, kwargs)
+                except InputMissingError as missing:
+                    return missing.receipt
                 fetch_s += clock() - start
             # After the arguments, whose copies of the caller's classes may be older.
             function, state = self._load(call[0], batch)
@@ -110,7 +120,9 @@ class CpuLane:
         except BaseException as error:  # SystemExit too: it is the task's, not the lane's
             return self._failed(error, fetch_s + clock() - start, call)
 
-    def _open(self, staged: Any) -> Any:
+    def _open(self, staged: Any, program: Program) -> Any:
+        if type(staged) is Local:
+            staged = self._stage(self._recent.find(staged), program, Fetcher([]))
         return opened(staged)
 
     def _load(self, program: Program, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
@@ -138,7 +150,7 @@ class CpuLane:
     def _deliver(self, value: Any, progress: Progress, index: int) -> tuple[int, Any, int]:
         packer = self._packer()
         packed = packer.pack(value)
-        has_slot = progress.batch.calls[index][4] is not None
+        has_slot = progress.batch.calls[index][4] & wire.HAS_SLOT
         # The Fleet must see a result's ObjectRefs, to take them over. A parked one is copied by a plain Ray
         # task, which may lack this package, and so could not open one with classes.
         if packed.size_bytes < INLINE_BYTES or packed.refs or (packed.has_classes and not has_slot):
@@ -150,6 +162,8 @@ class CpuLane:
 
             packed = packed._replace(parts=tuple(packed.converted(own, own)))
             value = packed.open(packed.parts)
+            if has_slot:
+                progress.large[index] = packed._replace(parts=tuple(packed.converted(read_only, read_only)))
         if has_slot:
             progress.slots[index] = packed.storable(value)
             return wire.IN_SLOT, outline(value), packed.size_bytes

@@ -1,30 +1,39 @@
-"""A lane that owns a GPU. One batch's inputs are copied in while the batch before it computes."""
+"""A lane that owns a GPU. One thread computes, while others copy the next inputs in and results out."""
 
+import contextlib
 import os
+import queue
 import threading
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
 import ray
 
-from passport.cluster.lanes.cpu import CpuLane
-from passport.cluster.lanes.gpu_values import DEVICE, Cached, GpuValues
+from passport.cluster.lanes.card import Borrowed
+from passport.cluster.lanes.cpu import CpuLane, Inputs
+from passport.cluster.lanes.gpu_results import GpuResults
+from passport.cluster.lanes.gpu_values import DEVICE, GpuValues
 from passport.cluster.lanes.inputs import Fetcher, Staged, opened
 from passport.cluster.lanes.programs import Programs
 from passport.cluster.lanes.watchdog import Progress
 from passport.cluster.tasks import messages as wire
-from passport.cluster.tasks.messages import Batch, Call, Program, Receipt
-from passport.cluster.tasks.values import Packer
+from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt, Stored
+from passport.cluster.tasks.outlines import outline
+from passport.cluster.tasks.values import Packed, Packer, is_scalar
 from passport.kernels import gpus
 from passport.kernels.cuda.backend import import_cupy
 from passport.kernels.driver import DriverCall, DriverHangError
 
 _OPENING_S = 120  # a context takes seconds to open, and far longer on a crowded node
+_GLANCE_S = 0.001
 
 
 class GpuLane(CpuLane):
+    _BUSY_S = 2  # inputs are copied beside other calls
+
     def __init__(
         self,
         relay_prefix: str,
@@ -46,13 +55,17 @@ class GpuLane(CpuLane):
         except DriverHangError as error:
             self._obstacle, cupy = str(error), None
         self._values = GpuValues(cupy, copy_threads)
+        self._card, self._results = self._values.card, GpuResults(cupy, self._values.to_host)
         if cupy:
             from passport.cluster.lanes.numpy_rules import NumpyRules  # like CuPy, it needs NumPy 2
 
             self._rules = NumpyRules(cupy)
         self._programs = Programs(DEVICE, self._values.used_bytes)
-        self._arguments: list[Any] = []  # the present call's arrays on the GPU
-        self._copying = threading.Lock()
+        # Of the present call:
+        self._arguments: list[Any] = []  # its arrays on the GPU
+        self._borrowed: list[Borrowed] = []  # held, so that no upload takes their memory while they are read
+        self._made: tuple[Packed, Packed | None] | None = None  # its result on the GPU, and an outline
+        self._turn, self._turns = 0, threading.Condition()
         self._broken = False
         # Always the same thread: cuFFT's plans, cuBLAS's handles and a setup's thread state hang on it.
         self._computer = ThreadPoolExecutor(1, "passport-compute")
@@ -63,27 +76,91 @@ class GpuLane(CpuLane):
     def prepare(self, batch: Batch) -> Receipt | None:
         return self._computer.submit(super().prepare, batch).result()
 
+    def export(self, keys: list[bytes]) -> tuple[Any, ...]:
+        """Which of these results it has, and then each for the object store."""
+        values: list[Any] = [None] * len(keys)
+        for index, key in enumerate(keys):
+            with contextlib.suppress(Exception):  # the task that is run again will meet the same error
+                values[index] = self._card.export(key)
+        return [value is not None for value in values], *values
+
+    def drop(self, keys: list[bytes]) -> None:
+        self._card.drop(keys)
+
     def _run(self, progress: Progress) -> int:
-        with self._copying:
-            fetcher = Fetcher(progress.batch.calls, self._values.cache)
-            staged = dict(enumerate(self._inputs(call, fetcher) for call in progress.batch.calls))
-            computing = self._computer.submit(self._execute, progress, staged.pop)
-        del fetcher, staged
+        staged: queue.SimpleQueue[Inputs] = queue.SimpleQueue()
+        self._card.drop(progress.batch.dropped)
+        with self._in_turn(progress.batch.turn):
+            computing = self._computer.submit(self._execute, progress, lambda _: staged.get())
+            try:
+                self._stage_all(progress, staged, computing)
+            except BaseException:
+                for _ in progress.batch.calls:
+                    staged.put((None, wire.SKIPPED, 0.0))
+                raise
         return computing.result()
+
+    @contextlib.contextmanager
+    def _in_turn(self, turn: int) -> Iterator[None]:
+        """Ray's threads keep no order, and a batch may read the results of the one before."""
+        with self._turns:
+            self._turns.wait_for(lambda: self._turn == turn)
+            try:
+                yield
+            finally:
+                self._turn += 1
+                self._turns.notify_all()
+
+    def _stage_all(
+        self, progress: Progress, staged: "queue.SimpleQueue[Inputs]", computing: Future[int]
+    ) -> None:
+        fetcher = Fetcher(progress.batch.calls, self._card)
+        for index, call in enumerate(progress.batch.calls):
+            # On a crowded card, inputs come only when their call is next.
+            while call[3] and not (computing.running() and len(progress.receipts) >= index):
+                if computing.done() or not self._values.is_crowded():
+                    break
+                time.sleep(_GLANCE_S)
+            if computing.done():
+                return
+            staged.put(self._inputs(call, fetcher))
 
     def _stage(self, argument: Any, program: Program, fetcher: Fetcher) -> Any:
         if program.arrays == "numpy":
             return super()._stage(argument, program, fetcher)
-        return self._values.stage(argument, fetcher, program.like_numpy)
+        return self._values.stage(argument, fetcher, program)
 
     def _attempt(self, progress: Progress, index: int, args: Any, kwargs: Any, fetch_s: float) -> Receipt:
-        try:
-            return wire.SKIPPED if self._broken else super()._attempt(progress, index, args, kwargs, fetch_s)
-        finally:
-            self._arguments = []
+        if self._broken:
+            return wire.SKIPPED
+        receipt = super()._attempt(progress, index, args, kwargs, fetch_s)
+        outcome, made = receipt[0], self._made
+        # The call may be sent again. A body that serves CPUs too cannot write to its arguments.
+        if outcome == wire.INPUT_MISSING or (
+            outcome > wire.PARKED and progress.batch.calls[index][0].like_numpy
+        ):
+            for borrowed in self._borrowed:
+                if borrowed.given:
+                    self._card.add(borrowed.given, borrowed.packed, original=True)
+        self._arguments, self._borrowed, self._made = [], [], None
+        if made and outcome <= wire.PARKED:
+            try:
+                key = wire.result_key(progress.batch.key, index)
+                self._card.add(key, self._results.secure(made[0]), original=outcome == wire.KEPT)
+            except Exception as error:
+                return self._failed(error, receipt[3], None) if outcome == wire.KEPT else receipt
+        return receipt
 
-    def _open(self, staged: Any) -> Any:
-        value = staged.array.copy("A") if type(staged) is Cached else opened(staged)
+    def _open(self, staged: Any, program: Program) -> Any:
+        if type(staged) is Local:
+            found = self._card.take(staged.key, staged.last) or self._recent.find(staged)
+            if type(found) is Stored:
+                found = found._replace(keep=not staged.last)
+            staged = found if type(found) is Borrowed else self._stage(found, program, Fetcher([]))
+        if type(staged) is Borrowed:
+            self._borrowed.append(staged)
+            staged = self._values.lend(staged, program)
+        value = opened(staged)
         self._arguments += filter(self._values.is_array, staged.parts if type(staged) is Staged else [value])
         return value
 
@@ -100,11 +177,17 @@ class GpuLane(CpuLane):
                 value = self._rules.run(lambda: function(*args, **kwargs), self._arguments)
             else:
                 value = function(*args, **kwargs)
+            # While its kernels still run.
+            if call[4] and not is_scalar(value) and (packed := self._results.claim(value)):
+                self._made = packed, outline(value)
         finally:
             self._values.synchronize()
-        if call[4]:
-            self._values.keep_result(call[4], value)
         return value
+
+    def _deliver(self, value: Any, progress: Progress, index: int) -> tuple[int, Any, int]:
+        if self._made and progress.batch.calls[index][4] & wire.MAY_STAY:
+            return wire.KEPT, self._made[1], self._made[0].size_bytes
+        return super()._deliver(value, progress, index)
 
     def _packer(self) -> Packer:
         return Packer(to_host=self._values.to_host)
@@ -115,8 +198,8 @@ class GpuLane(CpuLane):
     def _failed(self, error: BaseException, seconds: float, call: Call | None) -> Receipt:
         outcome, *rest = super()._failed(error, seconds, call)
         if type(error).__name__ == "OutOfMemoryError" or "ALLOC_FAILED" in str(error):
-            outcome, error.__traceback__ = wire.OUT_OF_MEMORY, None  # its frames hold the arrays
-            self._values.free_memory()
+            error.__traceback__ = None  # its frames hold the arrays
+            outcome = wire.CROWDED_OUT if self._values.free_memory() else wire.OUT_OF_MEMORY
         elif call and call[0].like_numpy and self._arguments:
             outcome = wire.NOT_ON_GPU
         try:

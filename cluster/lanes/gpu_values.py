@@ -1,72 +1,69 @@
-"""Arrays on a lane's GPU: getting them there and back, and keeping those that are used again."""
+"""Arrays on a lane's GPU: getting them there and back, and into the form that a task expects."""
 
 import contextlib
+import math
 import sys
-import threading
+from functools import cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
-from passport.cluster.lanes.inputs import Fetcher, is_numeric
+from passport.cluster.lanes.card import Borrowed, Card
+from passport.cluster.lanes.gpu_results import bare, is_gpu_tensor
+from passport.cluster.lanes.inputs import Fetcher, Staged, is_numeric
 from passport.cluster.lanes.transfers import Transfers
-from passport.cluster.tasks.messages import Stored
-from passport.cluster.tasks.values import INLINE_BYTES, SCALARS, read_only
-from passport.model.lru import ByteLru
+from passport.cluster.tasks.messages import Program, Stored
+from passport.cluster.tasks.values import SCALARS, Packed, copied, read_only
 
-CACHE_SHARE = 0.25  # of the GPU's memory
 DEVICE = "cuda:0"
-_ENTRY_BYTES = 2**20  # charged at least, to bound their number too
-
-
-class Cached(NamedTuple):
-    """The cache's own array. A task gets a copy, so that writing to its argument harms no other."""
-
-    array: Any
+_CROWDED_SHARE = 0.6  # of the GPU's memory
 
 
 class GpuValues:
     def __init__(self, cupy: Any, copy_threads: int) -> None:
         """`cupy` is None where it is not installed."""
         self._cupy = cupy
-        self._lock = threading.Lock()
-        self._cache_bytes = CACHE_SHARE * cupy.cuda.runtime.memGetInfo()[1] if cupy else 0
-        self.cache: ByteLru[Any] = ByteLru(self._cache_bytes)
         self._transfers: Any = cupy and Transfers(cupy, copy_threads)
+        self._total_bytes = cache(self._ask_total_bytes)
+        self.card = Card(self._capacity_bytes, self._to_storable)
+        if cupy:
+            self._pool = cupy.get_default_memory_pool()
+            cupy.cuda.set_allocator(self._allocate)
 
     def is_array(self, value: Any) -> bool:
         return self._cupy is not None and isinstance(value, self._cupy.ndarray)
 
-    def stage(self, argument: Any, fetcher: Fetcher, scalars_stay: bool) -> Any:
-        """`scalars_stay` leaves 0-d arrays on the host, where they behave as NumPy's."""
-        if type(argument) is Stored:
-            with self._lock:
-                if (array := self.cache.get(argument.key)) is not None:
-                    return Cached(array)
+    # To the GPU
 
-        def upload(array: Any) -> Any:
-            stays = not self._cupy or not is_numeric(array) or (scalars_stay and not array.ndim)
-            return read_only(array) if stays else self._transfers.upload(array)
-
-        staged = fetcher.stage(argument, upload)
-        if type(argument) is Stored and argument.keep and self.is_array(staged):
-            return Cached(self._keep(argument.key, staged)) if staged.nbytes <= self._cache_bytes else staged
+    def stage(self, argument: Any, fetcher: Fetcher, program: Program) -> Any:
+        if type(argument) is Stored and (found := self.card.copy_of(argument.key)):
+            return found
+        staged = fetcher.stage(argument, partial(self._upload, program))
+        worth_keeping = type(argument) is Stored and argument.keep and self.is_array(staged)
+        if worth_keeping and self.card.add(argument.key, packed := bare(staged), original=False):
+            return Borrowed(packed)
         return staged
 
-    def keep_result(self, key: bytes, value: Any) -> None:
-        """The next task of a pipeline need not copy it in again. A copy: the function may hold on to it."""
-        if self.is_array(value) and INLINE_BYTES <= value.nbytes <= self._cache_bytes / 4:
-            with contextlib.suppress(MemoryError):
-                self._keep(key, value.copy("A"))
+    def _upload(self, program: Program, array: Any) -> Any:
+        """A body that serves CPUs too gets 0-d arrays on the host, where they behave as NumPy's."""
+        wanted = self._cupy and program.arrays != "numpy" and (array.ndim or not program.like_numpy)
+        return self._transfers.upload(array) if wanted and is_numeric(array) else read_only(array)
 
-    def _keep(self, key: bytes, array: Any) -> Any:
-        with self._lock:
-            return self.cache.put(key, array, max(array.nbytes, _ENTRY_BYTES))
-
-    def to_host(self, value: Any) -> Any:
-        """None if it is not on the GPU."""
-        if self.is_array(value):
-            return self._transfers.download(value)
-        torch = sys.modules.get("torch")
-        return value.detach().cpu() if torch and isinstance(value, torch.Tensor) and value.is_cuda else None
+    def lend(self, borrowed: Borrowed, program: Program) -> Staged:
+        """As if the value had come by way of the host."""
+        packed = borrowed.packed
+        parts = packed.converted(partial(self._upload, program), copied)
+        for index, part in enumerate(packed.parts):
+            if self.is_array(part):
+                if program.arrays == "numpy":
+                    parts[index] = read_only(self.to_host(part))
+                elif not borrowed.given:
+                    parts[index] = part.copy("A")
+            elif is_gpu_tensor(part):
+                if program.arrays != "torch":
+                    parts[index] = self.to_host(part)
+                elif not borrowed.given:
+                    parts[index] = part.clone()
+        return Staged(packed, parts)
 
     def to_torch(self, value: Any) -> Any:
         """Also within tuples, lists and dicts. A long list of plain things is passed over."""
@@ -83,10 +80,19 @@ class GpuValues:
             return torch.tensor(value, device=DEVICE)
         return value.to(DEVICE) if isinstance(value, torch.Tensor) else value
 
-    def used_bytes(self) -> int:
-        torch = sys.modules.get("torch")
-        by_torch = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
-        return by_torch + (self._cupy.get_default_memory_pool().used_bytes() if self._cupy else 0)
+    # To the host
+
+    def to_host(self, value: Any) -> Any:
+        """None if it is not on the GPU."""
+        if self.is_array(value):
+            return self._transfers.download(value)
+        return value.detach().cpu() if is_gpu_tensor(value) else None
+
+    def _to_storable(self, packed: Packed) -> Any:
+        with self._transfers.beside_kernels() if self._cupy else contextlib.nullcontext():
+            parts = tuple(part if (moved := self.to_host(part)) is None else moved for part in packed.parts)
+        # Opening it would reset its classes under the running task.
+        return packed._replace(parts=parts).storable(None if packed.has_classes else packed.open(parts))
 
     def synchronize(self) -> None:
         if self._cupy:
@@ -94,11 +100,38 @@ class GpuValues:
         elif (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
-    def free_memory(self) -> None:
-        with self._lock:
-            self.cache.clear()
+    # Memory
+
+    def _ask_total_bytes(self) -> int:
+        return (
+            self._cupy.cuda.runtime.memGetInfo() if self._cupy else import_module("torch").cuda.mem_get_info()
+        )[1]
+
+    def _capacity_bytes(self) -> float:
+        return min(self._total_bytes(), (self._cupy and self._pool.get_limit()) or math.inf)
+
+    def _allocate(self, size_bytes: int) -> Any:
+        while True:
+            try:
+                return self._pool.malloc(size_bytes)
+            except MemoryError:
+                if size_bytes > self._capacity_bytes() or not self.card.evict_one():
+                    raise
+
+    def used_bytes(self) -> int:
+        torch = sys.modules.get("torch")
+        by_torch = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
+        return by_torch + (self._pool.used_bytes() if self._cupy else 0)
+
+    def is_crowded(self) -> bool:
+        return bool(self._cupy) and self._pool.used_bytes() > _CROWDED_SHARE * self._capacity_bytes()
+
+    def free_memory(self) -> bool:
+        """Whether any result had to leave for that."""
+        crowded = self.card.evict_all()
         if self._cupy:
             self._cupy.fft.config.get_plan_cache().clear()
-            self._cupy.get_default_memory_pool().free_all_blocks()
+            self._pool.free_all_blocks()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
+        return crowded

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayTaskError
 
 from passport.cluster.lanes.programs import advice_on_modules
-from passport.cluster.tasks.messages import Call, Stored
+from passport.cluster.tasks.messages import INPUT_MISSING, Call, Receipt, Stored
 from passport.cluster.tasks.values import Convert, Packed, read_only, repack, writable
 
 _TOGETHER_S = 0.05
@@ -20,6 +20,10 @@ _PATIENCE_S, _SLOWEST_BYTES_PER_S = 5, 2e7
 
 class InputMissingError(Exception):
     """Its arguments are the input's key, and whether it is lost."""
+
+    @property
+    def receipt(self) -> Receipt:
+        return INPUT_MISSING, self.args, 0.0, 0.0, 0
 
 
 class Staged(NamedTuple):

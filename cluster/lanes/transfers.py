@@ -24,6 +24,7 @@ class Transfers:
         self._cupy = cupy
         self._threads = threads
         self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._download_stream = cupy.cuda.Stream(non_blocking=True)
         self._helpers = ThreadPoolExecutor(threads, "passport-copy")
         self._stages = threading.local()
         node = live_nodes()[ray.get_runtime_context().get_node_id()]
@@ -74,6 +75,10 @@ class Transfers:
         order = _order(array)
         target = self._pinned(array.nbytes).view(array.dtype).reshape(array.shape, order=order)
         return self._cupy.asarray(array, order=order).get(out=target)
+
+    def beside_kernels(self) -> Any:
+        """A context in which this thread's downloads wait for no kernel."""
+        return self._download_stream
 
     def _pinned(self, size_bytes: int) -> Any:
         return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size_bytes), np.uint8, size_bytes)

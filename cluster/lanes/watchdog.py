@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import ray
 
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.messages import Batch, Overrun, Receipt
+from passport.cluster.tasks.values import Packed
 
 _PATIENCE_S, _GLANCE_S = 0.25, 0.1
 
@@ -21,13 +23,15 @@ class Progress:
     since: float  # when its present call began
     receipts: list[Receipt] = field(default_factory=list)
     slots: dict[int, Any] = field(default_factory=dict)  # large results, by the number of their call
+    large: dict[int, Packed] = field(default_factory=dict)  # the same, for later calls to read
 
 
 class Watchdog:
     """It has a thread of its own, so it is helpless while a call holds Python's lock in compiled code."""
 
-    def __init__(self, relay_prefix: str) -> None:
+    def __init__(self, relay_prefix: str, on_idle: Callable[[], None]) -> None:
         """The name of the node's inspector starts with `relay_prefix`."""
+        self._on_idle, self._ended_at = on_idle, 0.0
         self.overruns = 0
         self._relay_prefix = relay_prefix
         self._lock = threading.Lock()
@@ -48,7 +52,7 @@ class Watchdog:
     def end(self) -> int:
         """Returns the count of overruns for the batch's answer."""
         with self._lock:
-            self._current = None
+            self._current, self._ended_at = None, time.perf_counter()
             return self.overruns
 
     def _is_late(self) -> bool:
@@ -66,6 +70,8 @@ class Watchdog:
             if self._is_late():
                 with contextlib.suppress(Exception):  # the inspector may be starting, or gone
                     self._report()
+            elif not self._current and time.perf_counter() - self._ended_at > _PATIENCE_S:
+                self._on_idle()
 
     def _report(self) -> None:
         names = [str(name) for name in ray.util.list_named_actors()]

@@ -33,20 +33,31 @@ class Stored(NamedTuple):
     keep: bool  # worth caching on a GPU
 
 
-# A call: (program, args, kwargs, whether any argument is Packed or Stored, key of the result's own slot).
-Call = tuple[Program, tuple[Any, ...], dict[str, Any], bool, bytes | None]
+class Local(NamedTuple):
+    """An argument that this lane made, or will have made by then."""
+
+    key: bytes
+    slot: Any  # the ref that it gets, should it be large and go to the object store
+    last: bool  # no other task will read it
+
+
+# A call: (program, args, kwargs, whether any argument is not a scalar, where a large result may go).
+Call = tuple[Program, tuple[Any, ...], dict[str, Any], bool, int]
+HAS_SLOT, MAY_STAY = 1, 2  # flags: into a return value of its own, and nowhere, if it is on the GPU
 # A receipt: (outcome, payload, seconds computing, seconds with copies, the result's bytes).
 Receipt = tuple[int, Any, float, float, int]
 
 VALUE = 0  # payload: the result, or it Packed
 IN_SLOT = 1  # payload: its outline. The result is a return value of its own
-PARKED = 2  # payload: its outline and an ObjectRef that the lane owns. The result was large, and had no slot
-RAISED = 3  # payload: a Failure
-NOT_ON_GPU = 4  # likewise, from a body that a CPU may be able to run
-OUT_OF_MEMORY = 5  # likewise, on a GPU
-BROKE_LANE = 6  # likewise, and the GPU's context is of no more use
-INPUT_MISSING = 7  # payload: the input's key, and whether it is lost or only slow to come
-NOT_STARTED = 8
+KEPT = 2  # payload: its outline. The result stays on the GPU until the Fleet asks for it
+PARKED = 3  # payload: its outline and an ObjectRef that the lane owns. The result was large, and had no slot
+RAISED = 4  # payload: a Failure
+NOT_ON_GPU = 5  # likewise, from a body that a CPU may be able to run
+OUT_OF_MEMORY = 6  # likewise, on a GPU
+CROWDED_OUT = 7  # likewise, but other tasks' results took room, and have now left
+BROKE_LANE = 8  # likewise, and the GPU's context is of no more use
+INPUT_MISSING = 9  # payload: the input's key, and whether it is lost or only slow to come
+NOT_STARTED = 10
 SKIPPED: Receipt = (NOT_STARTED, None, 0.0, 0.0, 0)
 
 
@@ -59,6 +70,17 @@ class Batch(NamedTuple):
     overruns: int  # that the Fleet knows of. A lane skips a batch that was sent before its last one
     short: bool  # so other tasks may be queued behind any of its calls
     live_setups: tuple[bytes, ...]
+    key: bytes  # its results' keys begin with it
+    turn: int  # among the batches that this process was sent to run
+    dropped: list[bytes]  # the keys of values that its GPU need not keep
+
+
+def result_key(batch_key: bytes, index: int) -> bytes:
+    return batch_key + index.to_bytes(2)
+
+
+def split_key(key: bytes) -> tuple[bytes, int]:
+    return key[:-2], int.from_bytes(key[-2:])
 
 
 class Overrun(NamedTuple):

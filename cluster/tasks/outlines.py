@@ -44,7 +44,7 @@ def _outline_of_array(shape: tuple[int, ...], dtype: str) -> Packed:
 
 def outline(value: Any) -> Packed | None:
     """Its shape or its length. That is only a hint, so a value that will not tell has none."""
-    if type(value) is np.ndarray and (array := shape_of(value)):
+    if (array := shape_of(value)) and array[0]:
         return _outline_of_array(*array)
     try:
         packed = pack(_stand_in(value, 2))

@@ -10,7 +10,7 @@ import io
 import operator
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -130,9 +130,14 @@ def _unseal(packed: Packed) -> Any:
 class Packer(cloudpickle.CloudPickler):
     """For one value."""
 
-    def __init__(self, *, own: bool = False, to_host: Convert | None = None) -> None:
-        """`own`: the value is the caller's. `to_host` gives the host's copy of a GPU's array, else None."""
-        self._file, self._own, self._to_host = io.BytesIO(), own, to_host
+    def __init__(
+        self, *, own: bool = False, to_host: Convert | None = None, staying: Mapping[int, Any] | None = None
+    ) -> None:
+        """`own`: the value is the caller's. `to_host` gives the host's copy of a GPU's array, else None.
+
+        `staying` has the parts that stand for arrays which stay on the GPU, by those arrays' ids.
+        """
+        self._file, self._own, self._to_host, self._staying = io.BytesIO(), own, to_host, staying
         self.parts: list[Any] = []
         self._buffers: list[Any] = []
         self._originals: dict[int, int] = {}  # an array's id -> its place among the parts
@@ -147,7 +152,7 @@ class Packer(cloudpickle.CloudPickler):
         blob, hidden = self._file.getvalue(), frozenset[int]()
         if self._has_objects and self._originals:
             hidden = frozenset(
-                self._originals[id_] for id_ in self._originals.keys() - _plainly_within(value)
+                self._originals[id_] for id_ in self._originals.keys() - plainly_within(value).keys()
             )
         arrays = (part for part in (*self.parts, *self._buffers) if type(part) is np.ndarray)
         size_bytes = len(blob) + sum(array.nbytes for array in arrays)
@@ -166,6 +171,8 @@ class Packer(cloudpickle.CloudPickler):
             return self.beside(value)
         if isinstance(value, ray.ObjectRef | ActorHandle):
             return self.beside(value)
+        if self._staying and id(value) in self._staying:
+            return self.beside(self._staying[id(value)])
         if self._to_host and (moved := self._to_host(value)) is not None:
             self.moved.add(id(moved))
             return self.beside(moved) if type(moved) is np.ndarray else (_same, (moved,))
@@ -229,13 +236,13 @@ def _is_small(buffer: pickle.PickleBuffer, kept: list[Any]) -> bool:
     return raw.nbytes < INLINE_BYTES
 
 
-def _plainly_within(value: Any) -> set[int]:
-    """The ids of all that can be reached through tuples, lists and dicts alone."""
-    seen, pending = set(), [value]
+def plainly_within(value: Any) -> dict[int, Any]:
+    """All that can be reached through tuples, lists and dicts alone, by id."""
+    seen, pending = {}, [value]
     while pending:
         item = pending.pop()
         if type(item) not in SCALARS and id(item) not in seen:
-            seen.add(id(item))
+            seen[id(item)] = item
             if type(item) is dict:
                 pending += item.values()
             elif type(item) is list or isinstance(item, tuple):

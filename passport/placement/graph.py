@@ -4,7 +4,7 @@ Events go in and instructions come out. Nothing here recurses, so a chain may be
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from passport.model.errors import TaskLostError
@@ -17,12 +17,18 @@ _MOST_KEPT, _LEAST_SAVED_BYTES = 4, 2**20
 
 
 class Graph:
-    def __init__(self, home: str) -> None:
-        """`home` is the node that the caller cannot outlive. Values there are safe."""
+    def __init__(self, home: str, spare_bytes: float = 0) -> None:
+        """`home` is the node that the caller cannot outlive. Values there are safe.
+
+        `spare_bytes` may go to the means of making values on cards again, before any is downloaded for that.
+        """
         self._home = home
+        self._spare_bytes = spare_bytes  # what is left of them
+        self._serial = 0
         self._open: dict[Value, None] = {}  # the tasks that are WAITING or ACTIVE
         self._saving: dict[Value, None] = {}
         self._hosts: dict[str, Host] = {}
+        self._cards: dict[Hashable, Host] = {}
         self._due: deque[Value] = deque()  # tasks whose inputs need a new look
         self._out: list[g.Instruction] = []
 
@@ -31,6 +37,8 @@ class Graph:
         while self._due:
             if (task := self._due.popleft()).state is WAITING:
                 self._advance(task)
+            elif task.state is ACTIVE and task.missing:  # it was sent ahead, and an input has failed
+                self._fail(task, next(value.error for value in task.inputs if value.error is not None))
         out, self._out = self._out, []
         return out
 
@@ -43,7 +51,11 @@ class Graph:
         return not self._open and not self._saving
 
     def hosts_in_use(self) -> list[str]:
-        return [node_id for node_id, host in self._hosts.items() if host.values]
+        return [host.node_id for host in (*self._hosts.values(), *self._cards.values()) if host.values]
+
+    @property
+    def uses_cards(self) -> bool:
+        return any(card.values for card in self._cards.values())
 
     @staticmethod
     def is_readable(value: Value) -> bool:
@@ -52,7 +64,7 @@ class Graph:
 
     def close(self) -> None:
         """Let go of all that served only to make values again."""
-        for host in self._hosts.values():
+        for host in (*self._hosts.values(), *self._cards.values()):
             for value in host.values:
                 value.job, value.inputs = None, ()
             host.values.clear()
@@ -61,36 +73,47 @@ class Graph:
     # Events
 
     def _submitted(self, task: Value) -> None:
+        task.serial = self._serial = self._serial + 1
         for value in task.inputs:
             if value.facts:
                 value.facts.uses += 1
         self._begin(task)
 
-    def _made(self, value: Value, data: Any, facts: Any, node_id: str | None, inline_bytes: int) -> None:
+    def _sent(self, tasks: Sequence[Value]) -> None:
+        for task in tasks:
+            task.state, task.kept_bytes = ACTIVE, task.job_bytes
+            task.may_stay = not task.faults and task.retries > 0
+            if task.inputs:
+                task.kept_bytes = _weigh(task)
+                # Decided now, since its reader may have written to it before the graph hears that it is made.
+                like_bytes = max(value.facts.size_bytes if value.facts else 0 for value in task.inputs)
+                if task.kept_bytes > max(_MOST_KEPT * like_bytes, _LEAST_SAVED_BYTES, self._spare_bytes):
+                    task.may_stay, task.kept_bytes = False, like_bytes
+
+    def _made(
+        self, value: Value, data: Any, facts: Any, node_id: str | None, inline_bytes: int, card: Hashable
+    ) -> None:
         if value.state is not ACTIVE:
             return
-        value.state, value.data, value.facts, value.kept_bytes = DONE, data, facts, inline_bytes
+        value.state, value.data, value.facts = DONE, data, facts
         if facts:
             facts.uses += len(value.readers)
-        if facts and node_id and node_id != self._home:
-            # A node that is not known has left for good.
-            value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
+        if card:
+            assert node_id and value.may_stay
+            value.host = self._cards.get(card) or self._cards.setdefault(card, Host(node_id, is_card=True))
             value.host.values[value] = None
+            self._spare_bytes -= value.kept_bytes
+        else:
+            value.kept_bytes = inline_bytes
         self._end(value)
         for reader in value.readers:
-            reader.missing -= 1
+            reader.missing -= reader.missing > 0
             if reader.missing == 0:
                 self._due.append(reader)
-        if value.host and value.faults < value.retries:
-            shares = (each.kept_bytes / max(each.facts.uses if each.facts else 1, 1) for each in value.inputs)
-            value.kept_bytes = value.job_bytes + sum(shares)
-        else:
-            self._forget_job(value)
-        if value.host:
-            self._free_if_unused(value)
-            most_bytes = max(_MOST_KEPT * facts.size_bytes, _LEAST_SAVED_BYTES)
-            if value.host and (value.host.draining or value.kept_bytes > most_bytes):
-                self._save(value)
+        if not card:
+            self._lodge(value, node_id if facts else None)
+        self._free_if_unused(value)
+        self._save_if_unsafe(value)
 
     def _failed(self, task: Value, error: BaseException) -> None:
         if task in self._open:
@@ -112,7 +135,7 @@ class Graph:
     def _unreadable(self, value: Value, data: Any) -> None:
         if value.state is DONE and value.data is data:
             self._lose(value)
-        if value.state is DROPPED:
+        if value.state is DROPPED and (value.held or value.readers):
             self._begin(value)
 
     def _copied(self, value: Value, node_id: str, gpu: str | None) -> None:
@@ -126,16 +149,37 @@ class Graph:
         value.held = False
         self._free_if_unused(value)
 
+    def _wanted(self, value: Value) -> None:
+        if value.host and value.host.is_card:
+            self._save(value)
+
     def _saved(self, value: Value, data: Any, copy: Any) -> None:
         if value.data is not data or value.state is not DONE:
             return
+        assert value.facts
         self._saving.pop(value, None)
-        if copy is not None and value.facts:
+        card = value.host if value.host and value.host.is_card else None
+        if copy is not None:
             self._leave_host(value)
-            self._forget_job(value)
-            value.data, value.facts.nodes = copy, frozenset([self._home])
+            node_id = card.node_id if card else self._home
+            value.data, value.facts.nodes, value.facts.on_card = copy, frozenset([node_id]), False
+            self._lodge(value, node_id)
             self._out.append(g.Publish(value))
+        elif card:
+            self._lose_from_card(value)
         self._free_if_unused(value)
+        if card:
+            self._save_if_unsafe(value)
+
+    def _card_closing(self, card: Hashable) -> None:
+        for key, host in self._cards.items():
+            for value in host.values if card in (key, None) else ():
+                self._save(value)
+
+    def _card_lost(self, card: Hashable) -> None:
+        if host := self._cards.pop(card, None):
+            for value in list(host.values):
+                self._lose_from_card(value)
 
     def _node_up(self, node_id: str) -> None:
         self._hosts.setdefault(node_id, Host(node_id)).lost = False
@@ -143,8 +187,9 @@ class Graph:
     def _node_draining(self, node_id: str) -> None:
         if host := self._hosts.get(node_id):
             host.draining = True
-            for value in host.values:
-                self._save(value)
+            for each in (host, *self._cards.values()):
+                for value in each.values if each.node_id == node_id else ():
+                    self._save(value)
 
     def _node_lost(self, node_id: str, for_good: bool) -> None:
         """Its values are made again only when someone reads them: a frozen node may yet come back."""
@@ -158,6 +203,7 @@ class Graph:
 
     _HANDLERS: dict[type, Callable[..., None]] = {
         g.Submitted: _submitted,
+        g.Sent: _sent,
         g.Made: _made,
         g.Failed: _failed,
         g.Returned: _returned,
@@ -165,7 +211,10 @@ class Graph:
         g.Unreadable: _unreadable,
         g.Copied: _copied,
         g.Released: _released,
+        g.Wanted: _wanted,
         g.Saved: _saved,
+        g.CardClosing: _card_closing,
+        g.CardLost: _card_lost,
         g.NodeUp: _node_up,
         g.NodeDraining: _node_draining,
         g.NodeLost: _node_lost,
@@ -214,6 +263,30 @@ class Graph:
 
     # Values
 
+    def _lodge(self, value: Value, node_id: str | None) -> None:
+        """It is in that node's store. With no node, it is small or another's."""
+        if node_id and node_id != self._home:
+            # A node that is not known has left for good.
+            value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
+            value.host.values[value] = None
+        if value.host and value.faults < value.retries:
+            value.kept_bytes = _weigh(value)
+        else:
+            self._forget_job(value)
+
+    def _save_if_unsafe(self, value: Value) -> None:
+        if (host := value.host) and value.facts:
+            most_bytes = max(_MOST_KEPT * value.facts.size_bytes, _LEAST_SAVED_BYTES)
+            node = self._hosts.get(host.node_id)
+            if (node and node.draining) or (value.kept_bytes > most_bytes and not host.is_card):
+                self._save(value)
+
+    def _lose_from_card(self, value: Value) -> None:
+        """What the caller holds is made again at once, since it may be read after the Fleet has ended."""
+        self._lose(value)
+        if value.held:
+            self._begin(value)
+
     def _outlive_host(self, value: Value) -> None:
         assert value.host and value.facts
         others = value.facts.nodes - {value.host.node_id}
@@ -223,6 +296,7 @@ class Graph:
             self._lose(value)
 
     def _lose(self, value: Value) -> None:
+        self._free_on_gpus(value)
         self._leave_host(value)
         if value.job is None:
             what = f"the result of {value.name}" if value.name else "an argument"
@@ -232,23 +306,34 @@ class Graph:
 
     def _free_if_unused(self, value: Value) -> None:
         """One that cannot be made again lives on for as long as a job that read it is kept."""
-        if value.host and not value.held and not value.readers:
-            if value.job is None:
-                value.host.values.pop(value, None)
-            elif value not in self._saving:
-                self._leave_host(value)
-                value.state, value.data = DROPPED, None
+        if value.held or value.readers or value in self._saving:
+            return
+        self._free_on_gpus(value)
+        if value.host and value.job is None:
+            value.host.values.pop(value, None)
+        elif value.host:
+            self._leave_host(value)
+            value.state, value.data = DROPPED, None
+
+    def _free_on_gpus(self, value: Value) -> None:
+        """An argument stays cached, as the caller may give it again."""
+        if value.name and value.facts and value.facts.gpus:
+            self._out.append(g.Free(value.facts.key, value.facts.gpus))
+            value.facts.gpus = frozenset()
 
     def _save(self, value: Value) -> None:
         assert value.host and value.facts
         if value not in self._saving and not value.host.lost:
-            self._saving[value], value.kept_bytes = None, value.facts.size_bytes
+            self._saving[value] = None
+            if not value.host.is_card:
+                value.kept_bytes = value.facts.size_bytes
             self._out.append(g.Save(value, value.data))
 
     def _leave_host(self, value: Value) -> None:
         self._saving.pop(value, None)
         if value.host:
             value.host.values.pop(value, None)
+            self._spare_bytes += value.kept_bytes * value.host.is_card
             value.host = None
 
     @staticmethod
@@ -270,9 +355,19 @@ class Graph:
             for value in task.inputs:
                 assert all(reader in self._open for reader in value.readers)
                 assert value.state is not DROPPED or (value.job is not None and value.data is None)
-        for node_id, host in self._hosts.items():
-            assert node_id != self._home or not host.values
+        for host in (*self._hosts.values(), *self._cards.values()):
+            assert host.is_card or host.node_id != self._home or not host.values
             for value in host.values:
                 assert value.state is DONE and value.host is host and value.facts
+                assert value.facts.on_card == host.is_card and (value.job is not None or not host.is_card)
                 assert value.held or value.readers or value in self._saving
         assert all(value.state is DONE and value.host and not value.host.lost for value in self._saving)
+
+
+def _weigh(task: Value) -> float:
+    """What it costs to be able to run it again. An input's cost is shared among its readers."""
+    shares = (
+        value.kept_bytes / max(value.facts.uses if value.facts else len(value.readers), 1)
+        for value in task.inputs
+    )
+    return task.job_bytes + sum(shares)

@@ -1,5 +1,6 @@
 """What the graph is told, and what it answers."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from passport.placement.values import Facts, Value
@@ -7,6 +8,12 @@ from passport.placement.values import Facts, Value
 
 class Submitted(NamedTuple):
     task: Value
+
+
+class Sent(NamedTuple):
+    """These tasks are at a lane. One that was not ready reads results that this lane will make first."""
+
+    tasks: Sequence[Value]
 
 
 class Made(NamedTuple):
@@ -17,6 +24,7 @@ class Made(NamedTuple):
     facts: Facts | None = None
     node_id: str | None = None
     inline_bytes: int = 0  # of a small one
+    card: Hashable = None  # the lane that alone has it
 
 
 class Failed(NamedTuple):
@@ -60,6 +68,12 @@ class Released(NamedTuple):
     value: Value
 
 
+class Wanted(NamedTuple):
+    """Someone needs it in the object store."""
+
+    value: Value
+
+
 class Saved(NamedTuple):
     """The answer to Save. `copy` is None if it failed."""
 
@@ -81,6 +95,16 @@ class NodeLost(NamedTuple):
     for_good: bool
 
 
+class CardClosing(NamedTuple):
+    """All that lies on it is wanted. With None, on any card."""
+
+    card: Hashable
+
+
+class CardLost(NamedTuple):
+    card: Hashable
+
+
 class Ready(NamedTuple):
     """Run this task. Answer with Made, Failed, Returned or Faulted."""
 
@@ -94,7 +118,7 @@ class Find(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Copy this value to the home node. Answer with Saved."""
+    """Copy this value from a card to its node, or from another node home. Answer with Saved."""
 
     value: Value
     data: Any
@@ -106,8 +130,15 @@ class Publish(NamedTuple):
     value: Value
 
 
+class Free(NamedTuple):
+    """These GPUs need not keep the value with this key."""
+
+    key: bytes
+    gpus: frozenset[str]
+
+
 Event = (
-    Submitted | Made | Failed | Returned | Faulted | Unreadable | Copied | Released | Saved
-    | NodeUp | NodeDraining | NodeLost
+    Submitted | Sent | Made | Failed | Returned | Faulted | Unreadable | Copied | Released | Wanted | Saved
+    | NodeUp | NodeDraining | NodeLost | CardClosing | CardLost
 )  # fmt: skip
-Instruction = Ready | Find | Save | Publish
+Instruction = Ready | Find | Save | Publish | Free

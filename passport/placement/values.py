@@ -18,7 +18,7 @@ class State(Enum):
 
 @dataclass(eq=False, slots=True)
 class Facts:
-    """What is known of a value in the object store. Holding these does not keep the value alive."""
+    """What is known of a large value. Holding these does not keep the value alive."""
 
     key: bytes
     size_bytes: int = 0
@@ -34,12 +34,13 @@ class Facts:
 
 @dataclass(eq=False, slots=True)
 class Host:
-    """A node that may take values down with it."""
+    """A node, or a GPU's lane, that may take values down with it."""
 
     node_id: str
     values: dict["Value", None] = field(default_factory=dict)  # made there, and still of use to someone
     lost: bool = False
     draining: bool = False
+    is_card: bool = False
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -61,3 +62,5 @@ class Value:
     missing: int = 0  # while WAITING: at least 1, and at most the number of its inputs that are not DONE
     faults: int = 0
     kept_bytes: float = 0  # what it costs to be able to have it again: its own size, or its job and inputs
+    serial: int = 0  # in the order of submission
+    may_stay: bool = False  # once sent: its value may lie on a card alone

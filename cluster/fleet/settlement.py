@@ -1,0 +1,96 @@
+"""The futures of a Fleet's tasks: starting and settling them, and noticing when the caller drops one."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from passport.cluster.fleet.future import InStore, Lost, Placement, TaskFuture
+from passport.cluster.fleet.threads import Post
+from passport.placement.values import State, Value
+
+
+class Settlement:
+    def __init__(self, post: Post, on_dropped: Callable[[Value], None]) -> None:
+        self._post = post
+        self._on_dropped = on_dropped
+        self._unsettled: dict[Value, TaskFuture | None] = {}  # None for one that is watched instead
+        self._started: set[Value] = set()  # of those
+        # Only futures that are passed on or have a large result, since watching costs a tiny task too much.
+        self._watched: dict[Value, weakref.ref[TaskFuture]] = {}
+
+    def add(self, future: TaskFuture) -> None:
+        self._unsettled[future.value] = future
+        for value in future.value.inputs:
+            if passed_on := self._unsettled.get(value):
+                self._watch(passed_on)
+                self._unsettled[value] = None
+
+    def not_started(self) -> list[Value]:
+        return [task for task in self._unsettled if task not in self._started]
+
+    def start(self, task: Value, placement: Placement | None) -> bool:
+        """False if its future was cancelled. From here on only force cancels it."""
+        if task not in self._unsettled:
+            return True
+        future = self._find(task)
+        if task not in self._started:
+            if future and not future.set_running_or_notify_cancel():
+                del self._unsettled[task]
+                return False
+            self._started.add(task)
+        if future:
+            future.placement = placement
+        return True
+
+    def place(self, task: Value, placement: Placement) -> None:
+        if task in self._unsettled and (future := self._find(task)):
+            future.placement = placement
+
+    def cancel(self, task: Value) -> bool | None:
+        """Whether it had started. None if it is too late."""
+        if task not in self._unsettled:
+            return None
+        if future := self._find(task):
+            future.mark_cancelled()
+        return self._remove(task)
+
+    def publish(self, value: Value) -> None:
+        future, facts = self._find(value), value.facts
+        data = InStore(None if facts.on_card else value.data, facts.size_bytes) if facts else value.data
+        if value not in self._unsettled:
+            if future and type(future.data) is InStore:
+                future.publish(data if value.error is None else Lost(value.error))
+            return
+        started = self._remove(value)
+        if future is None or not (started or future.set_running_or_notify_cancel()):
+            return
+        if value.state is State.FAILED:
+            future.set_exception(value.error)
+            return
+        if facts and value not in self._watched:
+            self._watch(future)
+        future.settle(data)
+
+    def close(self) -> None:
+        self._watched.clear()
+
+    def _find(self, value: Value) -> TaskFuture | None:
+        return self._unsettled.get(value) or (ref() if (ref := self._watched.get(value)) else None)
+
+    def _remove(self, task: Value) -> bool:
+        del self._unsettled[task]
+        started = task in self._started
+        self._started.discard(task)
+        return started
+
+    def _watch(self, future: TaskFuture) -> None:
+        value = future.value
+
+        def dropped(_: Any) -> None:
+            self._post(self._dropped, value)
+
+        self._watched[value] = weakref.ref(future, dropped)
+
+    def _dropped(self, value: Value) -> None:
+        del self._watched[value]
+        self._on_dropped(value)
