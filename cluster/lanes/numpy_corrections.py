@@ -14,7 +14,9 @@ def _in_double(function: Any, *arrays: Any, **options: Any) -> Any:
     """NumPy's linear algebra works in double precision whatever it is given, and reports failures."""
     single = all(a.dtype.char in "fF" for a in arrays)
     with import_module("cupyx").errstate(linalg="raise"):
-        result = function(*(a.astype(np.result_type(a.dtype, np.float64)) for a in arrays), **options)
+        result = function(
+            *(a.astype(np.result_type(a.dtype, np.float64), copy=False) for a in arrays), **options
+        )
 
     def narrowed(part: Any) -> Any:
         return part.astype("F" if part.dtype.kind == "c" else "f") if single else part
@@ -24,11 +26,18 @@ def _in_double(function: Any, *arrays: Any, **options: Any) -> Any:
 
 def _solved(function: Any, a: Any, *b: Any) -> Any:
     """Rounding decides whether a singular matrix is noticed, so anything near one is left to NumPy."""
-    wide = a.astype(np.result_type(a.dtype, np.float64), copy=False)
+    wide = a.astype(np.result_type(a.dtype, *(each.dtype for each in b), np.float64), copy=False)
     if a.ndim == 2:
-        factors = import_module("cupyx.scipy.linalg").lu_factor(wide, check_finite=False)[0]
-        pivots = abs(factors.diagonal())
+        linalg = import_module("cupyx.scipy.linalg")
+        factors = linalg.lu_factor(wide, check_finite=False)
+        pivots = abs(factors[0].diagonal())
         regular = pivots.min() > 1e-12 * pivots.max()
+
+        def by_factors(_: Any, right: Any = None) -> Any:
+            right = import_module("cupy").eye(len(a), dtype=wide.dtype) if right is None else right
+            return linalg.lu_solve(factors, right.astype(wide.dtype, copy=False), check_finite=False)
+
+        function = by_factors if all(each.ndim <= 2 for each in b) else function
     else:
         # Compared with the largest determinant that rows of these lengths can have.
         lengths = np.linalg.norm(wide, axis=-1)
