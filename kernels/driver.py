@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from passport.model.errors import PassportError
 
 PATIENCE_S = 15.0
+_HANG = "the NVIDIA driver gave no answer"  # the store knows a hang by these words
 
 T = TypeVar("T")
 
@@ -18,6 +19,10 @@ _overdue: dict[str, Future[Any]] = {}
 
 class DriverHangError(PassportError):
     """A call into the driver missed its deadline."""
+
+
+def is_hang(reason: str) -> bool:
+    return _HANG in reason
 
 
 class DriverCall(Generic[T]):
@@ -40,9 +45,7 @@ class DriverCall(Generic[T]):
             if wait([self._answer], max(self._give_up - time.monotonic(), 0)).done:
                 return self._answer.result()
             _overdue[self._subject] = self._answer
-        raise DriverHangError(
-            f"the NVIDIA driver gave no answer about {self._subject} in {self._patience_s:g} s"
-        )
+        raise DriverHangError(f"{_HANG} about {self._subject} in {self._patience_s:g} s")
 
 
 def _fulfil(answer: Future[T], function: Callable[[], T]) -> None:

@@ -37,6 +37,7 @@ T = TypeVar("T")
 class Inventory(NamedTuple):
     visible: list[Device]  # in CUDA's order, which is the order of Ray's GPU ids
     faults: list[str]  # GPUs that cannot be described, or a driver that does not answer
+    named: frozenset[str] = frozenset()  # the ids of all that can be told apart, visible or not
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -86,6 +87,7 @@ def discover() -> Inventory:
     except DriverHangError as error:
         return Inventory([], [str(error)])
     cards, slices, faults = _survey(count)
+    named = frozenset(device.device_id for device in (*cards, *slices))
     # CUDA puts the fastest card first. Among equal cards that is NVML's order too.
     if len({card.device_model for card in cards}) > 1 and "MIG-" not in (wanted or ""):
         try:
@@ -95,8 +97,8 @@ def discover() -> Inventory:
         if buses is not None:
             by_bus = {card.pci_bus_id: card for card in cards}
             # Leaving a card out would give its number to the next.
-            return Inventory([by_bus[bus] for bus in takewhile(by_bus.__contains__, buses)], faults)
-    return Inventory(select_visible(cards, slices, wanted), faults)
+            return Inventory([by_bus[bus] for bus in takewhile(by_bus.__contains__, buses)], faults, named)
+    return Inventory(select_visible(cards, slices, wanted), faults, named)
 
 
 def _count() -> int:

@@ -26,7 +26,7 @@ def inspect() -> Setup:
     problems = [
         (f"{name} is not installed", f"pip install {name}") for name in _NEEDED if not find_spec(name)
     ]
-    found, faults = gpus.discover()
+    found, faults, _ = gpus.discover()
     if found:
         builds = sorted(name for name in installed if name == "cupy" or name.startswith("cupy-cuda"))
         versions |= {name: installed[name] for name in builds} | {"driver": found[0].driver_version or ""}

@@ -9,6 +9,7 @@ from passport.cluster.nodes.profiles import live_profiles
 from passport.cluster.probing.sweep import probe_nodes
 from passport.cluster.runtime.remote import Remote
 from passport.cost import Profile
+from passport.kernels.driver import is_hang
 from passport.model.nodes import Node
 
 
@@ -52,7 +53,7 @@ class Admission:
         # A GPU that cannot be probed must not cost every Fleet a sweep.
         can_probe = described.has_cupy or not node.gpu_tokens
         wanted = {"missing", "failing"} | ({"unmeasured"} if can_probe else set())
-        return bool(wanted.intersection(states))
+        return bool(wanted.intersection(states)) or any(map(is_hang, node.faults))  # to put that on record
 
     def probe_new(self, nodes: list[Node]) -> None:
         log.info("running a quick sweep of %s", ", ".join(node.name for node in nodes))

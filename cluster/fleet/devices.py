@@ -9,12 +9,14 @@ from passport.cluster.fleet.lane_manager import OPEN_S, LaneManager, Site
 from passport.cluster.fleet.membership import GpuLanes
 from passport.cluster.fleet.threads import log
 from passport.cost import Profile
+from passport.kernels.driver import is_hang
 from passport.placement import messages as m
 from passport.placement.fit import UNUSABLE
 from passport.placement.view import PlannerView
 
 _DOUBT_S = 600  # between two doubts of one device
 _SHUN_S = 3  # a GPU stays paused at least this long after an outsider was seen
+_PROBING_S = 60
 
 
 class Devices:
@@ -36,6 +38,7 @@ class Devices:
         self._draining: set[str] = set()
         self._occupied: dict[str, float] = {}  # GPU -> when an outsider was last seen on it
         self._broken: dict[str, str] = {}  # devices whose lanes do not start, and why
+        self._hung: set[str] = set()  # GPUs whose hang is not yet on record
         self._doubted: set[str] = set()  # and not yet probed
         self._doubted_at: dict[str, float] = {}
 
@@ -67,6 +70,7 @@ class Devices:
     def _forget(self, device_id: str) -> None:
         self._occupied.pop(device_id, None)
         self._broken.pop(device_id, None)
+        self._hung.discard(device_id)
         self._on_reset(device_id)
 
     def take_down(self, node_id: str, reason: str, for_good: bool) -> None:
@@ -106,11 +110,8 @@ class Devices:
                     log.warning("%s is %s", profile.device_id, profile.state)
                 # A new profile wipes the pace that its tasks showed, which mere suspicion does not replace.
                 only_doubted = profile.state == "suspect" and old.measured_at == profile.measured_at
-                if (
-                    not (status and status.down)
-                    and not only_doubted
-                    and profile.ray_node_id not in self._down
-                ):
+                paused = status and status.down and profile.device_id not in self._hung
+                if not paused and not only_doubted and profile.ray_node_id not in self._down:
                     self._bring_up(profile)
         self.profiles = {**self.profiles, **changed} if changed else self.profiles
 
@@ -150,6 +151,11 @@ class Devices:
             self._tell(m.DeviceDown(device_id, reason, for_good))
         if for_good:
             self._broken[device_id] = reason
+        elif is_hang(reason):  # a probe puts that on record, and no lane may take the GPU from it
+            self._occupied[device_id] = time.monotonic() + _PROBING_S
+            if device_id not in self._hung and self.profiles[device_id].state not in UNUSABLE:
+                self._hung.add(device_id)
+                self._doubted.add(device_id)
         else:
             self._occupied[device_id] = time.monotonic()
 
@@ -171,12 +177,6 @@ class Devices:
                 if lane.id[0] in self._occupied or (all_free and not lane.wanted):
                     watched[lane.id[0]] = None
         return watched
-
-    def note_hang(self, device_id: str, reason: str) -> None:
-        """It rests until it answers again. A probe puts the hang on record."""
-        if device_id not in self._occupied:
-            self._doubted.add(device_id)
-        self.mark_unusable(device_id, reason, False)
 
     def note_outsiders(self, node_id: str, found: dict[str, bool]) -> None:
         now = time.monotonic()

@@ -112,7 +112,7 @@ class NodeNews:
         self.devices.note_outsiders(node_id, {id_: is_ for id_, is_ in still.items() if type(is_) is bool})
         for device_id, error in still.items():
             if isinstance(error, Exception):
-                self.devices.note_hang(device_id, str(error))
+                self.devices.mark_unusable(device_id, str(error), False)
                 self.dispatches.crash(self.lanes.by_id[device_id, 0], str(error))
 
     def cluster_state(self, state: ClusterState) -> None:

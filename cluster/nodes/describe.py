@@ -16,7 +16,7 @@ def describe(ray_node: dict[str, Any]) -> Node:
     devices = [host.describe_cpu(name, resources["CPU"])] if resources.get("CPU") else []
     tokens, faults = {}, list[str]()
     if count := int(resources.get("GPU", 0)):
-        found, faults = gpus.discover()
+        found, faults, _ = gpus.discover()
         for token, gpu in gpus.by_token(found[:count]).items():
             tokens[token] = len(devices)
             devices.append(gpu)

@@ -38,6 +38,7 @@ class Order:
     roll_call: bool  # the other devices are to be listed as present
     limit_s: float
     caller: tuple[str, int]  # host and process: it may hold an idle context on a GPU
+    hidden: tuple[DeviceReport, ...] = ()  # of GPUs that it could not describe
 
     @property
     def reservation_names(self) -> list[str]:
@@ -94,7 +95,7 @@ class Agent:
                     reports[device.device_id] = unmeasured(device, order.panel, *excuses[device.device_kind])
         others = [d for d in order.node.devices if order.roll_call and d not in devices]
         listed = [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
-        passport = order.node.passport(order.sweep_id, reversed([*reports.values(), *listed]))
+        passport = order.node.passport(order.sweep_id, reversed([*order.hidden, *reports.values(), *listed]))
         registry.ask("push", passport)
         return passport
 

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from passport.cluster.probing.hidden import hidden_gpus
 from passport.kernels import gpus, host, subprocess_probe
+from passport.model.nodes import Node
 from passport.model.outcome import UNWELL
 from passport.model.panel import CHECK, Panel, load_panel
 from passport.model.records import Device, DeviceReport, Passport
@@ -40,7 +42,7 @@ def check(*, store: Any = None, address: str | None = None) -> CheckResult:
     """Probe this process's GPUs and a core, store the result, and judge it against history and peers."""
     in_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     panel, name = load_panel(CHECK), host.node_name()
-    found, faults = _held_gpus(in_ray)
+    found, faults, named = _held_gpus(in_ray)
     devices = [host.describe_cpu(name, 1), *found]
     with ExitStack() as stack:
         # At once only where each has a core to itself.
@@ -50,7 +52,8 @@ def check(*, store: Any = None, address: str | None = None) -> CheckResult:
         probes = threads.map(subprocess_probe.probe, devices, [panel] * len(devices))
         service = _service(stack, store, address, in_ray)
         reports = list(probes)
-        outcomes = _store(service, name, panel, reports)
+        node = Node(name=name, ray_node_id="", devices=(), faults=tuple(faults))
+        outcomes = _store(service, name, panel, reports + hidden_gpus(service, node, named))
         if suspects := [d for d in devices if outcomes[d.device_id].state == "suspect"]:
             outcomes = _store(
                 service,
@@ -67,9 +70,9 @@ def _held_gpus(in_ray: bool) -> gpus.Inventory:
     if ray is None or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
         return gpus.discover()
     tokens = {str(token).strip() for token in ray.get_gpu_ids()}
-    visible, faults = gpus.discover() if tokens else ([], [])
-    held = [gpu for token, gpu in gpus.by_token(visible).items() if token.strip() in tokens]
-    return gpus.Inventory(held, faults)
+    found = gpus.discover() if tokens else gpus.Inventory([], [])
+    held = [gpu for token, gpu in gpus.by_token(found.visible).items() if token.strip() in tokens]
+    return found._replace(visible=held)
 
 
 def _service(stack: ExitStack, store: Any, address: str | None, in_ray: bool) -> Any:

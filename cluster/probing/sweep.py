@@ -13,6 +13,7 @@ import ray
 from passport.cluster.nodes.describe import offers_devices
 from passport.cluster.nodes.head import StorePath, head, scaled_down_nodes
 from passport.cluster.probing.agent import Agent, Order
+from passport.cluster.probing.hidden import hidden_gpus
 from passport.cluster.runtime.connect import connect, live_nodes, require_connection
 from passport.cluster.runtime.remote import (
     ActorLostError,
@@ -263,7 +264,8 @@ class _Sweep:
                 Trouble(node=node.name, status="failed", reason=fault) for fault in node.faults
             ]
             ids = tuple(device.device_id for device in node.devices if device.device_id not in spared)
-            order = Order(self._sweep_id, node, ids, self._panel, self._roll_call, limit_s, caller)
+            hidden = tuple(hidden_gpus(self._registry, node, [device.device_id for device in node.devices]))
+            order = Order(self._sweep_id, node, ids, self._panel, self._roll_call, limit_s, caller, hidden)
             answer = self._agents[node.ray_node_id].send("sweep", order, self._registry)
             running[answer], self._unfinished[answer] = node, order
         polls: dict[str, Any] = {}

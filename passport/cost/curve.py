@@ -38,4 +38,5 @@ class Curve:
             return size in self._doubtful
         sizes = list(self.points)
         right = bisect_left(sizes, size)
-        return any(each in self._doubtful for each in sizes[max(right - 1, 0) : right + 1])
+        overhead = sizes[:2] if right in (0, len(sizes)) else []
+        return any(each in self._doubtful for each in overhead + sizes[max(right - 1, 0) : right + 1])

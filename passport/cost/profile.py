@@ -61,7 +61,7 @@ class Profile:
         for lender in self.lenders:
             if lender is not self and (lent := lender._from_curves(kernel_class, dtype, size, threads)):
                 return lent if lent.basis == "doubtful" else Latency(lent.seconds, "borrowed")
-        return Latency(self._roofline(kernel_class, dtype, size, threads), "roofline")
+        return self._roofline(kernel_class, dtype, size, threads)
 
     def curves(self, kernel_class: str) -> Curves:
         if kernel_class not in self._curves:
@@ -74,30 +74,32 @@ class Profile:
         counts = sorted(count for name, count in curves if name == measured)
         if not counts:
             return None
-        few, many = curves[measured, counts[0]], curves[measured, counts[-1]]
-        # Amdahl's law, through the two thread counts that were measured.
+        # Amdahl's law, through the nearest two thread counts that were measured.
         threads = min(max(threads, counts[0]), counts[-1])
-        share = 0.0 if few is many else (1 / counts[0] - 1 / threads) / (1 / counts[0] - 1 / counts[-1])
+        fewer, more = max(n for n in counts if n <= threads), min(n for n in counts if n >= threads)
+        few, many = curves[measured, fewer], curves[measured, more]
+        share = 0.0 if few is many else (1 / fewer - 1 / threads) / (1 / fewer - 1 / more)
         seconds = few(size) + share * (many(size) - few(size)) if share else few(size)
         if measured != dtype:
             seconds *= max(ITEM_BYTES[dtype] / 4, 1)
-        if (share < 1 and few.is_doubtful(size)) or (share > 0 and many.is_doubtful(size)):
+        if few.is_doubtful(size) or many.is_doubtful(size):
             return Latency(seconds, "doubtful")
         exact = measured == dtype and threads in counts and size in curves[dtype, threads].points
         return Latency(seconds, "measured" if exact else "fitted")
 
-    def _roofline(self, kernel_class: str, dtype: str, size: float, threads: int) -> float:
+    def _roofline(self, kernel_class: str, dtype: str, size: float, threads: int) -> Latency:
         entry = CLASSES[kernel_class]
         gigabytes_per_s = (self.copy_bytes_per_s or _MEMORY_BYTES_PER_S) / 1e9
         work = entry.work(make_problem(kernel_class, entry.ops[0], dtype, max(round(size), 1)))
         if entry.throughput_unit == "GB/s":
-            return _LAUNCH_S[self.device_kind] + work / gigabytes_per_s
+            return Latency(_LAUNCH_S[self.device_kind] + work / gigabytes_per_s, "roofline")
         peak = _BALANCE[self.device_kind] * gigabytes_per_s * threads
         if gemm := self._from_curves("dense_linear", "float32", 2048, threads):
             peak = 2 * 2048**3 / 1e9 / gemm.seconds
         moved = 2 * size ** (2 if kernel_class == "dense_linear" else 1) * ITEM_BYTES[dtype] / 1e9
         flops = work * _GIGAFLOPS.get(kernel_class, 1.0) * max(ITEM_BYTES[dtype] / 4, 1)
-        return _LAUNCH_S[self.device_kind] + max(flops / peak, moved / gigabytes_per_s)
+        seconds = _LAUNCH_S[self.device_kind] + max(flops / peak, moved / gigabytes_per_s)
+        return Latency(seconds, "doubtful" if gemm and gemm.basis == "doubtful" else "roofline")
 
 
 def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dict[str, Profile]:

@@ -21,6 +21,10 @@ def last_description(store: Store, ray_node_id: str) -> Node | None:
     )
 
 
+def gpus_of_node(store: Store, name: str, ray_node_id: str) -> list[Device]:
+    return [record_of(Device, row) for row in store.named_records("gpus_of_node", [name, ray_node_id])]
+
+
 def stale_devices(store: Store, fingerprints: Collection[Fingerprint], max_age_s: float) -> dict[str, str]:
     """Those whose passport no longer stands, and why."""
     stored = {row["device_id"]: row for row in store.named_records("last_measured", [max_age_s])}

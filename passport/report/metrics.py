@@ -65,7 +65,7 @@ class Snapshot(NamedTuple):
             "kernel_class",
         )
         doubtful = family(
-            "doubtful", "1 where a relative speed is in doubt.", *_LABELS[:2], "kernel_class", "doubt"
+            "doubtful", "1 where a device's own result is in doubt.", *_LABELS[:2], "kernel_class", "doubt"
         )
         finding = family("finding", "1 for each kind of finding that stands.", *_LABELS[:2], "kind")
         by_state = Counter(device["state"] for device in self.devices)

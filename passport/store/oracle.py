@@ -111,8 +111,9 @@ class Oracle:
 def _with_ties(best: Entry, rivals: list[Entry], score: Any = _CRITERIA["fastest"]) -> Entry:
     """Marked if another device could be as good, given the noise."""
     worst = score(best._replace(latency_s=best.high_s))
-    for e in rivals:
-        hopeful = e._replace(latency_s=e.low_s)
-        if e.device_id != best.device_id and e[:6] == best[:6] and score(hopeful) <= worst:
+    others = (e for e in rivals if e.device_id != best.device_id and e[:6] == best[:6])
+    # Of each device only its best entry, which is the last to be written.
+    for e in {e.device_id: e for e in sorted(others, key=score, reverse=True)}.values():
+        if score(e._replace(latency_s=e.low_s)) <= worst:
             return best._replace(doubt=", ".join(filter(None, ["tie", best.doubt])))
     return best

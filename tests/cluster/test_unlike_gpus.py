@@ -7,6 +7,7 @@ import pytest
 
 import passport
 from passport.kernels import gpus
+from passport.model.errors import PlacementError
 from tests.clusters import ROOT, Cluster, eventually
 from tests.panels import TINY
 from tests.sweeps import troubles
@@ -62,3 +63,20 @@ def test_a_gpu_that_hangs_under_a_task_is_left_and_reported(store, tmp_path):
             assert "driver gave no answer" in str(future.exception(60))
             query = "SELECT device_id, kind FROM drift WHERE active"
             eventually(lambda: store.records(query) == [{"device_id": "GPU-0", "kind": "failing"}], 60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["nvmlDeviceGetUtilizationRates", "nvmlDeviceGetUUID"])
+def test_a_hang_that_keeps_a_lane_from_opening_is_reported(store, tmp_path, call):
+    hung = tmp_path / "hung"
+    with Cluster() as cluster:
+        cluster.add(
+            "box", gpus=1, env=STAND_IN | {"STAND_IN_HANGS": f"{call}:GPU-0", "STAND_IN_AFTER": str(hung)}
+        )
+        cluster.connect()
+        passport.sweep(TINY, store=store)
+        hung.touch()
+        with passport.Fleet(store=store) as fleet, pytest.raises(PlacementError):
+            fleet.submit(passport.task(devices="gpu", arrays="numpy")(lambda: 1)).result(40)
+    query = "SELECT device_id, kind FROM drift WHERE active AND device_id LIKE 'GPU%'"
+    assert store.records(query) == [{"device_id": "GPU-0", "kind": "failing"}]

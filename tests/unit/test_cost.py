@@ -164,3 +164,22 @@ def test_measured_tiles_feed_the_model_and_explain(store, cli):
     chosen = passport.matmul_model("n", store=store).preferred(96, 96, 96)
     (row,) = cli.json("explain", "dense-linear", "--shape", "96x96x96", "--store", store.path)
     assert row["tiled_kernel"] == chosen != "tiled_64x1" and row["tiled_s"] > 0
+
+
+def test_an_estimate_is_doubtful_whichever_result_it_rests_on(store):
+    def basis(kernel_class, size, threads=1):
+        return passport.estimate(kernel_class, size, threads=threads, store=store)["a"].basis
+
+    fft = [measured(0.9, size=2**10, shared=True), measured(1.0), measured(4.0, size=2**24)]
+    scans = [measured(1 / n, kernel_class="scan", size=2**22, threads=n, shared=n == 2) for n in (1, 2, 4)]
+    gemm = measured(1.0, kernel_class="dense_linear", size=2048, shared=True)
+    record(store, {"a": [report("a", *fft, *scans, gemm, cores=4)]})
+    assert (basis("fft", 2**23), basis("fft", 2**26)) == ("fitted", "doubtful")  # by way of the overhead
+    assert [basis("scan", 2**22, n) for n in (1, 2, 4)] == ["measured", "doubtful", "measured"]
+    assert basis("all_pairs", 4096) == "doubtful"
+
+
+def test_only_a_rival_s_best_result_can_tie(store):
+    rival = report("b", measured(2.0), measured(3.0, kernel="z", shared=True))
+    record(store, {"a": [report("a", measured(1.0))], "b": [rival]})
+    assert [e.doubt for e in store.oracle().winners()] == column(store, "SELECT doubt FROM fastest") == [None]

@@ -18,13 +18,13 @@ from passport.kernels import driver, gpus, software, subprocess_probe
 from passport.kernels.cuda import backend
 from passport.model.errors import PassportError
 from passport.model.nodes import Node, name_apart
-from passport.model.records import Device
+from passport.model.records import Device, DeviceReport
 from passport.registry import Registry, transfer
 from passport.registry.passports import last_description
 from passport.store import Store
 from tests.clusters import ROOT, eventually
 from tests.panels import TINY
-from tests.passports import column, measured, report
+from tests.passports import column, measured, record, report
 from tests.unit import test_discovery
 from tests.unit.test_discovery import described, ids
 
@@ -55,6 +55,18 @@ def test_a_check_ends_when_the_driver_hangs(cli, store, call):
     assert column(store, "SELECT status FROM passports WHERE device_kind = 'cpu'") == ["ok"]
     assert column(store, "SELECT device_id FROM passports WHERE device_kind = 'gpu'") == ["GPU-1"]
     assert column(store, "SELECT device_id FROM drift WHERE active AND kind = 'failing'") == ["GPU-1"]
+
+
+def test_a_check_blames_the_known_gpus_that_cannot_tell_their_ids(cli, store):
+    known = [Device(device_id=f"GPU-{n}", device_kind="gpu", device_model="m") for n in range(3)]
+    record(store, {"box": [DeviceReport(device=gpu, measurements=(measured(1.0),)) for gpu in known]})
+    stand_in = {"PYTHONPATH": f"{ROOT / 'tests/plugins/nvml'}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": "1"}
+    environment = (
+        os.environ | stand_in | {"STAND_IN_HANGS": "nvmlDeviceGetUUID:GPU-1", "PASSPORT_NODE_NAME": "box"}
+    )
+    cli("check", "--store", store.path, env=environment, code=3, timeout=100)
+    query = "SELECT device_id FROM drift WHERE active AND kind = 'failing' ORDER BY 1"
+    assert column(store, query) == ["GPU-1", "GPU-2"]
 
 
 def test_a_hung_card_keeps_its_place(nvml, hang):
