@@ -1,0 +1,109 @@
+"""Tasks that are sent to a lane before their inputs exist."""
+
+import os
+import random
+import threading
+import time
+from concurrent.futures import CancelledError
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import passport
+from tests.clusters import eventually
+
+
+def step(x, fate=None):
+    time.sleep(0.002)
+    if fate == "raise":
+        raise KeyError(fate)
+    if fate == "slow":
+        time.sleep(1)
+    if fate and fate.startswith("/") and not os.path.exists(fate):
+        open(fate, "w").close()
+        os._exit(1)
+    return x + 1
+
+
+def chain(fleet, start, fates):
+    futures = [start]
+    for fate in fates:
+        futures.append(fleet.submit(step, futures[-1], fate))
+    return futures[1:]
+
+
+@pytest.fixture(params=[0, np.zeros(10), np.zeros(20_000)], ids=["number", "small", "large"])
+def start(request, fleet):
+    """For a chain whose steps have been timed."""
+    for _ in range(2):
+        chain(fleet, request.param, [None] * 8)[-1].result(60)
+    return request.param
+
+
+class TestOneFleet:
+    def test_steps_do_not_wait_for_the_caller(self, fleet, start):
+        def overlaps():
+            futures, seen = chain(fleet, start, [None] * 30), False
+            while not futures[-1].done():
+                seen |= any(b.running() and not a.done() for a, b in pairwise(futures))
+                time.sleep(0.001)
+            assert all(np.all(future.result() == n + 1) for n, future in enumerate(futures))
+            return seen
+
+        eventually(overlaps, 10)
+
+    def test_an_error_reaches_all_later_steps(self, fleet, start):
+        futures = chain(fleet, start, [None] * 10 + ["raise"] + [None] * 10)
+        assert [type(future.exception(30)) for future in futures[10:]] == [KeyError] * 11
+        assert np.all(futures[9].result() == 10)
+
+    def test_a_slow_step_and_a_lane_s_death_change_no_answer(self, fleet, start, tmp_path):
+        futures = chain(
+            fleet, start, [None] * 6 + ["slow"] + [None] * 6 + [str(tmp_path / "died")] + [None] * 6
+        )
+        assert all(np.all(future.result(60) == n + 1) for n, future in enumerate(futures))
+
+    def test_a_cancelled_step_fails_the_later_ones(self, fleet):
+        chain(fleet, 0, [None] * 8)[-1].result(60)
+        futures = chain(fleet, 0, [None, "slow", None, None])
+        assert futures[2].cancel(force=True)
+        assert isinstance(futures[3].exception(30), CancelledError)
+
+    def test_a_reader_cannot_change_what_another_reads(self, fleet):
+        class Box:
+            def __init__(self):
+                self.array = np.zeros(20_000)
+
+        def spoil(box):
+            box.array += 1
+            return box
+
+        for _ in range(5):
+            first = fleet.submit(spoil, fleet.submit(Box))
+            readers = [fleet.submit(spoil, first) for _ in range(3)]
+            assert [future.result(30).array[0] for future in (first, *readers)] == [1, 2, 2, 2]
+
+    def test_a_dropped_future_still_runs_and_calls_back(self, fleet):
+        called = threading.Event()
+        first = fleet.submit(step, 0, "slow")
+        second = fleet.submit(step, first)
+        fleet.explain(abs, 1)  # so the Fleet has seen both
+        first.add_done_callback(lambda future: future.result() == 1 and called.set())
+        del first
+        assert second.result(30) == 2 and called.wait(10)
+
+    @pytest.mark.parametrize("seed", range(2))
+    def test_generated_graphs_give_the_serial_answers(self, fleet, seed):
+        def combine(size, *inputs):
+            return np.full(size, sum(np.ravel(x)[-1] for x in inputs) % 1009 + 1) if size else len(inputs)
+
+        draw, live, tasks = random.Random(seed), [(1, 1)], [combine] * 9 + [passport.task(retries=0)(combine)]
+        for _ in range(600):
+            futures, values = zip(*draw.choices(live, k=draw.randint(1, 3)), strict=True)
+            size = draw.choice([0, 3, 3, 3, 20_000])
+            live.append((fleet.submit(draw.choice(tasks), size, *futures), combine(size, *values)))
+            if len(live) > 5:
+                live.pop(0)
+        for future, right in live:
+            np.testing.assert_array_equal(future.result(60), right)
