@@ -1,0 +1,159 @@
+"""The planner on a simulated machine, told what a Fleet would tell it."""
+
+from collections import deque
+
+from passport.cost import Work
+from passport.placement import Planner
+from passport.placement import messages as m
+from passport.placement.planner import BATCH_S, GPU_BATCH_S
+from passport.placement.simulation import device
+from passport.placement.values import Facts, State, Value
+
+LARGE_BYTES = 100_000
+
+
+def profile_of(each):
+    facts = {"node": each.node, "ray_node_id": each.node}
+    if speed := each.bus_bytes_per_s:
+        facts |= {"device_kind": "gpu", "to_device_bytes_per_s": speed, "to_host_bytes_per_s": speed}
+    return device(each.name, each.times_s, **facts)
+
+
+class SimulatedFleet:
+    """A lane reports a run when all its tasks have ended. A message takes `latency_s` each way.
+
+    `calibrated`: each kind of task has been timed on each device. `submit_s` passes between submissions.
+    """
+
+    def __init__(self, machine, planner=None, latency_s=0.0, submit_s=0.0, calibrated=True, sends_ahead=True):
+        self.machine, self.planner = machine, planner or Planner()
+        self._latency_s, self._sends_ahead = latency_s, sends_ahead
+        self._ids = [(d.name, n) for d in machine.devices for n in range(d.lanes)]
+        self._lanes = {lane_id: lane for lane, lane_id in enumerate(self._ids)}
+        self._queues = [deque() for _ in self._ids]  # tasks that have reached the lane, with their runs
+        self._sent = [{} for _ in self._ids]  # unreported tasks, with their expected ends
+        self._values, self._works, self._events = [], {}, []
+        sizes = {step.kind: step.size_bytes for step in machine.steps if step.kind}
+        able = {kind: [d for d in machine.devices if kind in d.times_s] for kind in sizes}
+        for kind, devices in able.items():
+            kinds = sorted({"gpu" if d.bus_bytes_per_s else "cpu" for d in devices})
+            self._works[kind] = Work(kind, "", kind, size=1, devices=tuple(kinds))
+        everywhere = [d._replace(times_s=dict.fromkeys(sizes, 1.0) | d.times_s) for d in machine.devices]
+        events = [m.DeviceUp(profile_of(d), d.lanes, 0.0) for d in everywhere]
+        self.planner.handle([*events, *(m.LaneChanged(id_, m.LaneState.READY) for id_ in self._ids)], 0.0)
+        for kind, devices in able.items() if calibrated else ():
+            for each in devices * 3:
+                index, seconds = machine.devices.index(each), each.times_s[kind]
+                self.planner.estimator.observe(self._works[kind], index, seconds, 1, False, sizes[kind])
+        for number in range(len(machine.steps)):
+            machine.after(number * submit_s, self._submit, number) if submit_s else self._submit(number)
+
+    def _submit(self, number):
+        step = self.machine.steps[number]
+        task = Value(number, tuple(self._values[source] for source in step.inputs), step.kind or "")
+        task.held = not self.machine.readers[number]
+        self._values.append(task)
+        if step.kind is None:
+            self._made(task, self.machine.devices[0].node, None)
+            return False
+        for value in task.inputs:
+            value.readers[task] = None
+            if value.facts:
+                value.facts.uses += 1
+        if not self._queue_if_ready(task):
+            self._events.append(m.Foreseen(task, self._works[step.kind]))
+        return True
+
+    def _made(self, value, node, gpu):
+        value.state, size_bytes = State.DONE, self.machine.steps[value.job].size_bytes
+        if size_bytes >= LARGE_BYTES:
+            gpus = frozenset([gpu] if gpu else [])
+            value.facts = Facts(b"", size_bytes, None, frozenset([node]), gpus, len(value.readers), bool(gpu))
+
+    def _work(self, task):
+        return self._works[task.name]._replace(
+            sources=tuple(v.facts.source() for v in task.inputs if v.facts)
+        )
+
+    def _queue_if_ready(self, task):
+        ready = task.state is State.WAITING and all(value.state is State.DONE for value in task.inputs)
+        if ready:
+            task.state = State.ACTIVE
+            self._events.append(m.Submitted(task, self._work(task)))
+        return ready
+
+    def decide(self):
+        while self._events:
+            events, self._events = self._events, []
+            for run in self.planner.handle(events, self.machine.now):
+                assert type(run) is m.Run, run
+                self._send(run)
+            if self._sends_ahead:
+                self._send_ahead()
+        for lane, queue in enumerate(self._queues):
+            if queue and lane not in self.machine.held:
+                self.machine.give(queue[0][0].job, lane)
+
+    def _send(self, run):
+        lane = self._lanes[run.lane]
+        end = max(self.machine.now, next(reversed(self._sent[lane].values()), 0))
+        for task in run.tickets:
+            self._sent[lane][task] = end = end + run.predicted_s
+        self.machine.after(self._latency_s, self._deliver, run, lane)
+
+    def _send_ahead(self):
+        for lane, sent in enumerate(self._sent):
+            if not sent or self.planner.least_priority_behind(self._ids[lane]) > 0:
+                continue
+            most_s = GPU_BATCH_S if self.machine.device_of(lane).bus_bytes_per_s else BATCH_S
+            ends, makers, chosen, added_s = dict(sent), list(sent), [], 0.0
+            last_end = max(self.machine.now, *ends.values())
+            for task in (reader for maker in makers for reader in maker.readers):
+                lacking = [value for value in task.inputs if value.state is not State.DONE]
+                if added_s < most_s and task.state is State.WAITING and all(v in ends for v in lacking):
+                    cost_s = self._quote(lane, task, max(ends[value] for value in lacking), added_s)
+                    if cost_s is not None:
+                        task.state, added_s = State.ACTIVE, added_s + cost_s
+                        ends[task] = last_end + added_s
+                        chosen.append(task)
+                        makers.append(task)
+            if chosen:
+                run = m.Run(self._ids[lane], chosen, added_s / len(chosen), ahead=True)
+                self._events.append(m.Followed(run))
+                self._send(run)
+
+    def _quote(self, lane, task, ready_at, added_s):
+        return self.planner.quote_behind(self._ids[lane], self._work(task), ready_at, added_s)
+
+    def _deliver(self, run, lane):
+        for task in run.tickets:
+            self._queues[lane].append((task, run))
+            self.machine.prefetch(task.job, lane, self.machine.now)
+        return True
+
+    def finished(self, number, lane):
+        task, run = self._queues[lane].popleft()
+        if task is run.tickets[-1]:
+            self.machine.after(self._latency_s, self._report, run, lane)
+
+    def _report(self, run, lane):
+        machine, timings = self.machine, []
+        place = machine.device_of(lane)
+        gpu = place.name if place.bus_bytes_per_s else None
+        for task in run.tickets:
+            del self._sent[lane][task]
+            self._made(task, place.node, gpu)
+            for value in task.inputs:
+                del value.readers[task]
+                if facts := value.facts:
+                    facts.on_card = facts.on_card and gpu in facts.gpus
+                    facts.nodes, facts.gpus = facts.nodes | {place.node}, facts.gpus | ({gpu} - {None})
+            for reader in task.readers:
+                self._queue_if_ready(reader)
+            _, began, ended = machine.ran[task.job]
+            size_bytes = machine.steps[task.job].size_bytes
+            timings.append(
+                m.Timing(self._works[task.name], ended - began, 1, False, size_bytes, ended - began)
+            )
+        self._events.append(m.Finished(run, tuple(timings)))
+        return True
