@@ -3,13 +3,15 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from passport.cost import Curve, Profile, Work
 from passport.placement import messages as m
+from passport.placement.lanes import READY
 from passport.placement.planner import Planner
+from passport.placement.view import PlannerView
 
 
 def device(device_id: str, latencies_s: dict[str, float], **facts: object) -> Profile:
@@ -39,19 +41,24 @@ def simulate(
     devices: Sequence[tuple[Profile, int]],
     tasks: Sequence[tuple[float, Work]],
     duration_s: Callable[[int, str, float], float],
-    open_s: float = 0.0,
+    open_s: float | Mapping[str, float] = 0.0,
+    call_s: float = 0.0,
+    tick_s: float = math.inf,
 ) -> Outcome:
     """Run `tasks`, given in order of arrival with its time, on `devices`, given with their lanes.
 
     `duration_s` is asked, with the task's number, the device and the time, how long a task really takes.
-    With no `open_s`, all lanes are open from the start.
+    A device with no `open_s` has its lanes open from the start. A call takes `call_s` to reach its lane, as
+    long again of the lane's own time, and as long to come back. An undecided planner is asked every `tick_s`.
     """
     outcome = Outcome([math.nan] * len(tasks), [None] * len(tasks))
-    events: list[m.Event] = [m.DeviceUp(profile, lanes, open_s) for profile, lanes in devices]
-    if not open_s:
-        events += [
-            m.LaneChanged((p.device_id, n), m.LaneState.READY) for p, lanes in devices for n in range(lanes)
-        ]
+    opens_s = open_s if isinstance(open_s, Mapping) else {p.device_id: open_s for p, _ in devices}
+    events: list[m.Event] = []
+    for profile, lanes in devices:
+        name = profile.device_id
+        events.append(m.DeviceUp(profile, lanes, opens_s.get(name, 0.0)))
+        events += [m.LaneChanged((name, n), READY) for n in range(0 if opens_s.get(name) else lanes)]
+    view = PlannerView(planner)
     arrivals, order = deque(enumerate(tasks)), count()
     agenda: list[tuple[float, int, m.Event]] = []
     free_at: dict[m.LaneId, float] = {}
@@ -63,25 +70,23 @@ def simulate(
         for instruction in planner.handle(events, now):
             if isinstance(instruction, m.Run):
                 lane, timings = instruction.lane, []
-                end = max(now, free_at.get(lane, now))
+                end = max(now + call_s, free_at.get(lane, now)) + call_s
                 for number in instruction.tickets:
                     seconds = duration_s(number, lane[0], end)
                     end += seconds
                     timings.append(m.Timing(tasks[number][1], seconds, longest_s=seconds))
                     outcome.ends[number], outcome.devices[number] = end, lane[0]
                 free_at[lane] = end
-                heapq.heappush(agenda, (end, next(order), m.Finished(instruction, tuple(timings))))
+                heapq.heappush(agenda, (end + call_s, next(order), m.Finished(instruction, tuple(timings))))
             elif isinstance(instruction, m.Open):
-                heapq.heappush(
-                    agenda, (now + open_s, next(order), m.LaneChanged(instruction.lane, m.LaneState.READY))
-                )
+                opened = m.LaneChanged(instruction.lane, READY)
+                heapq.heappush(agenda, (now + opens_s[instruction.lane[0]], next(order), opened))
             elif isinstance(instruction, m.Reject):
                 outcome.rejected |= dict.fromkeys(instruction.tickets, instruction.reason)
         events = []
-        if agenda and (not arrivals or agenda[0][0] <= arrivals[0][1][0]):
-            now, _, event = heapq.heappop(agenda)
-            events.append(event)
-        elif arrivals:
-            now = arrivals[0][1][0]
-        else:
+        if not agenda and not arrivals:
             return outcome
+        tick_at = now + tick_s if view.is_undecided else math.inf
+        now = min(agenda[0][0] if agenda else math.inf, arrivals[0][1][0] if arrivals else math.inf, tick_at)
+        if agenda and agenda[0][0] == now:
+            events.append(heapq.heappop(agenda)[2])
