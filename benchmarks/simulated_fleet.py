@@ -23,9 +23,19 @@ class SimulatedFleet:
     """A lane reports a run when all its tasks have ended. A message takes `latency_s` each way.
 
     `calibrated`: each kind of task has been timed on each device. `submit_s` passes between submissions.
+    `guesses` are the devices as their passports have them, if those are wrong.
     """
 
-    def __init__(self, machine, planner=None, latency_s=0.0, submit_s=0.0, calibrated=True, sends_ahead=True):
+    def __init__(
+        self,
+        machine,
+        planner=None,
+        latency_s=0.0,
+        submit_s=0.0,
+        calibrated=True,
+        sends_ahead=True,
+        guesses=None,
+    ):
         self.machine, self.planner = machine, planner or Planner()
         self._latency_s, self._sends_ahead = latency_s, sends_ahead
         self._ids = [(d.name, n) for d in machine.devices for n in range(d.lanes)]
@@ -38,7 +48,9 @@ class SimulatedFleet:
         for kind, devices in able.items():
             kinds = sorted({"gpu" if d.bus_bytes_per_s else "cpu" for d in devices})
             self._works[kind] = Work(kind, "", kind, size=1, devices=tuple(kinds))
-        everywhere = [d._replace(times_s=dict.fromkeys(sizes, 1.0) | d.times_s) for d in machine.devices]
+        everywhere = [
+            d._replace(times_s=dict.fromkeys(sizes, 1.0) | d.times_s) for d in guesses or machine.devices
+        ]
         events = [m.DeviceUp(profile_of(d), d.lanes, 0.0) for d in everywhere]
         self.planner.handle([*events, *(m.LaneChanged(id_, m.LaneState.READY) for id_ in self._ids)], 0.0)
         for kind, devices in able.items() if calibrated else ():
@@ -123,7 +135,7 @@ class SimulatedFleet:
                 self._send(run)
 
     def _quote(self, lane, task, ready_at, added_s):
-        return self.planner.quote_behind(self._ids[lane], self._work(task), ready_at, added_s)
+        return self.planner.quote_behind(self._ids[lane], self._work(task), ready_at, added_s, task)
 
     def _deliver(self, run, lane):
         for task in run.tickets:
@@ -152,8 +164,6 @@ class SimulatedFleet:
                 self._queue_if_ready(reader)
             _, began, ended = machine.ran[task.job]
             size_bytes = machine.steps[task.job].size_bytes
-            timings.append(
-                m.Timing(self._works[task.name], ended - began, 1, False, size_bytes, ended - began)
-            )
+            timings.append(m.Timing(self._works[task.name], ended - began, 1, False, size_bytes))
         self._events.append(m.Finished(run, tuple(timings)))
         return True

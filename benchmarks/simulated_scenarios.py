@@ -7,6 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks import simulated_graphs as graphs
+from benchmarks import simulated_shapes as shapes
+from benchmarks.simulated_fleet import SimulatedFleet
+from benchmarks.simulated_shapes import MB, chains
 from benchmarks.simulation import bound_s, fleets
 from passport.cost import Work
 from passport.placement.simulation import device, simulate
@@ -114,6 +118,21 @@ def underrated_gpu(planner, random):
     return ends.max() - 10
 
 
+def made_up_graph(devices, steps, planner, random, **options):
+    return shapes.end_s(shapes.play(devices, steps, planner, random, **options))
+
+
+def pairs(planner, random):
+    """Not seconds: the most bytes that wait in one node's store."""
+    steps = chains(120, ["make", "sum"], 48 * MB, given=False)
+    return max(shapes.play(shapes.UNLIKE, steps, planner, random, calibrated=False).peak_bytes.values())
+
+
+def measured_graph(devices, spreads, steps, planner, random):
+    real_s = graphs.draw(devices, spreads, steps, random)
+    return graphs.makespan_s(partial(SimulatedFleet, planner=planner), devices, steps, real_s)
+
+
 def scenarios(folder):
     found = {}
     for name, *fleet in fleets(folder):
@@ -121,7 +140,21 @@ def scenarios(folder):
         found[f"{name}, batch of 1,500"] = partial(measured_mix, *fleet, 1500, 0)
         for load in (0.5, 0.8):
             found[f"{name}, stream at load {load}"] = partial(measured_mix, *fleet, 1500, load)
+    for (name, graph, size_bytes), *machine in graphs.machines(folder):
+        if size_bytes == 4 * 960**2:
+            found[f"{name}, {graph}"] = partial(
+                measured_graph, *machine, graphs.GRAPHS[graph](14, size_bytes)
+            )
+    many = chains(24, shapes.STEPS, 64 * MB)
     return found | {
+        "a long chain": partial(made_up_graph, shapes.ARRAYS, chains(1, ["map"] * 100, 64 * MB)),
+        "chains, first run": partial(
+            made_up_graph, shapes.ARRAYS, many, calibrated=False, guesses=shapes.ARRAY_GUESSES
+        ),
+        "a GPU on another node": partial(
+            made_up_graph, shapes.APART, chains(4, ["load", "sum"], 64 * MB, False)
+        ),
+        "bytes stored by pairs": pairs,
         "tasks of 20 µs on cores": partial(alike, "cpu", 4, 20e-6, 5000),
         "tasks of 5 ms on cores": partial(alike, "cpu", 4, 5e-3, 400),
         "tasks of 0.3 ms on a GPU": partial(alike, "gpu", 1, 3e-4, 5000),

@@ -12,6 +12,7 @@ from passport.model.units import parse_size
 
 _MOST_FITTED = 20
 _COLUMNS = ("device_id", "device_model", "compute_s", "copy_s", "queue_s", "finish_s", "basis", "reason")
+_GRAPH_COLUMNS = ("onward_s", "tail_s", "slack_s")
 
 
 def explain(
@@ -26,6 +27,9 @@ def explain(
     cores: Annotated[int, typer.Option(min=1, metavar="N", help="Cores that the task asks for.")] = 1,
     ahead: Annotated[
         int, typer.Option(min=0, max=10**6, metavar="N", help="Such tasks that are queued before it.")
+    ] = 0,
+    behind: Annotated[
+        int, typer.Option(min=0, max=10**5, metavar="N", help="Such tasks in a chain that reads its result.")
     ] = 0,
     policy: Annotated[str, typer.Option(metavar="NAME", help="default, fastest or threshold.")] = "default",
     store: StoreOption = None,
@@ -44,7 +48,8 @@ def explain(
         entry = stored_class(kernel_class, source)
         work = why.typical_work(entry.name, dtype, wanted or entry.reference_size, cores)
         profiles = profiles_of(*source.profile_tables())
-        verdicts = why.explain(why.planner_with(list(profiles.values()), chosen, [work] * ahead), work)
+        planner = why.planner_with(list(profiles.values()), chosen, [work] * ahead)
+        verdicts = why.explain_chain(planner, work, behind)
         cpus = [v.device_id for v in verdicts if v.device_kind == "cpu" and entry.name == "dense_linear"]
         models = matmul_models(source, cpus[:_MOST_FITTED], dtype)
     sides = sides or (wanted or entry.reference_size,) * 3
@@ -55,7 +60,8 @@ def explain(
         for name in [tiled.get(v.device_id)]
     ]
     extra = ("tiled_kernel", "tiled_s")
-    print_rows((*why.Verdict._fields, *extra), rows, format, (*_COLUMNS, *extra) if models else _COLUMNS)
+    shown = (*_COLUMNS, *(_GRAPH_COLUMNS if behind else ()), *(extra if models else ()))
+    print_rows((*why.Verdict._fields, *extra), rows, format, shown)
     if verdicts and verdicts[0].chosen:
         note(f"It goes to {verdicts[0].device_id}, with {ahead} task(s) queued before it.")
 

@@ -31,8 +31,10 @@ class Estimate(NamedTuple):
 
     passport_s: Vector  # the class's kernel alone
     compute_s: Vector
-    copy_s: Vector
+    copy_s: Vector  # of its inputs, and of a result that no task waits for
+    onward_s: Vector  # what its reader loses because the result is made there
     timed: NDArray[np.bool_]  # the function has run at this size on that model
+    output_bytes: float  # the same for all
 
 
 class Function:
@@ -44,7 +46,6 @@ class Function:
         # By device. A function's time may depend on its data, so its pace says nothing about other functions.
         self.health: dict[int, Health] = {}
         self.offset_vector: Vector = np.zeros(0)  # offset and pace, as estimates last took them
-        self.peaks_s: dict[int, float] = {}  # by size class: its longest recent run
         self.moved = 0.0  # since `version` last went up
         self.version = 0
 
@@ -105,7 +106,9 @@ class Estimator:
             )
         logs = np.array(factors)[columns.model_index] + function.offset_vector
         compute_s = (passport_s + columns.call_s) * np.exp(logs)
-        copy_s = max(output_bytes) * columns.download_s_per_byte
+        copy_s, onward_s = max(output_bytes) * columns.download_s_per_byte, np.zeros(len(compute_s))
+        if work.reader:
+            copy_s, onward_s = onward_s, self._onward_s(work.reader, max(output_bytes), columns)
         for source in work.sources:
             upload = (
                 columns.upload_s_per_byte * ~columns.among(source.gpus)
@@ -116,9 +119,26 @@ class Estimator:
                 upload = upload + ~columns.among(source.nodes | source.gpus) / NETWORK_BYTES_PER_S
             if source.on_card:
                 has_it = columns.among(source.gpus)
-                upload = upload + ~has_it * (has_it @ columns.download_s_per_byte + 1 / _STORING_BYTES_PER_S)
+                upload = upload + ~has_it * (has_it @ columns.storing_s_per_byte / max(has_it.sum(), 1))
             copy_s = copy_s + upload * (source.size_bytes / _REUSE if source.reused else source.size_bytes)
-        return Estimate(passport_s, compute_s, copy_s, np.array(timed)[columns.model_index])
+        return Estimate(
+            passport_s, compute_s, copy_s, onward_s, np.array(timed)[columns.model_index], max(output_bytes)
+        )
+
+    def _onward_s(self, reader: Work, size_bytes: float, columns: "_Columns") -> Vector:
+        """The reader either runs where the result lies, or has it moved: whichever is quicker."""
+        able = columns.among(reader.devices)
+        if reader.forced:
+            able &= columns.among([reader.forced])
+        if not size_bytes or not able.any():
+            return np.zeros(len(able))
+        estimate = self.estimate(reader)
+        loss_s = estimate.compute_s + estimate.copy_s - estimate.output_bytes * columns.download_s_per_byte
+        loss_s = np.where(able, loss_s - loss_s[able].min(), np.inf)
+        from_store_s = np.full(len(able), np.inf)  # by node
+        np.minimum.at(from_store_s, columns.node_index, loss_s + size_bytes * columns.upload_s_per_byte)
+        from_store_s = np.minimum(from_store_s, from_store_s.min() + size_bytes / NETWORK_BYTES_PER_S)
+        return np.minimum(loss_s, size_bytes * columns.storing_s_per_byte + from_store_s[columns.node_index])
 
     def observe(
         self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float
@@ -274,13 +294,15 @@ class _Columns:
         is_gpu = np.array([profile.device_kind == "gpu" for profile in profiles])
         self.upload_s_per_byte = is_gpu / np.array([profile.to_device_bytes_per_s for profile in profiles])
         self.download_s_per_byte = is_gpu / np.array([profile.to_host_bytes_per_s for profile in profiles])
+        self.storing_s_per_byte = self.download_s_per_byte + is_gpu / _STORING_BYTES_PER_S
+        self.node_index = np.unique([profile.ray_node_id for profile in profiles], return_inverse=True)[1]
         self._places: dict[str, list[int]] = {}
         for index, profile in enumerate(profiles):
-            for name in (profile.device_id, profile.ray_node_id):
+            for name in (profile.device_id, profile.ray_node_id, profile.device_kind):
                 self._places.setdefault(name, []).append(index)
 
     def among(self, names: Iterable[str]) -> NDArray[np.bool_]:
-        """Which devices are named, or lie in a named node."""
+        """Which devices are named, by their id, node or kind."""
         mask = np.zeros(len(self.model_index), bool)
         for name in names:
             mask[self._places.get(name, [])] = True

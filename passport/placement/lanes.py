@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from passport.cost import Profile
+from passport.cost import Profile, Work
+from passport.cost.estimator import Vector
 from passport.placement.messages import LaneId, LaneState, Run
 
 CLOSED, OPENING, BLOCKED, READY = LaneState
-_FORGETTING, _MOST_CROWDED = 0.01, 0.9
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +50,14 @@ class Pool:
     def is_cpu(self) -> bool:
         return self.profile.device_kind == "cpu"
 
+    @property
+    def is_shrinking(self) -> bool:
+        return bool(self.down) or self.held > self.most_lanes
+
+    def has_room(self, work: Work) -> bool:
+        cores = work.cores if self.is_cpu else 1
+        return len(self.idle) >= cores and self.used_bytes + work.memory_bytes <= self.memory_bytes
+
 
 class Pools:
     """All pools, with the facts that decisions range over kept as vectors, by the pools' index."""
@@ -59,7 +67,13 @@ class Pools:
         self.by_id: dict[str, Pool] = {}
         self.with_idle: set[Pool] = set()
         self.openable: set[Pool] = set()
+        self.busy: set[Lane] = set()
         self.cpu_lanes = 0  # ready or opening
+        self.nodes = 0
+        self.is_cpu = np.zeros(0, bool)
+        self.now = 0.0
+        self.running = 0  # runs in flight
+        self.started = 0  # tasks, ever
         self._table = np.zeros((10, 0))
         self._bind()
 
@@ -89,12 +103,37 @@ class Pools:
             self._table = np.hstack([self._table, np.zeros((10, 1))])
             self._bind()
         self.toll[pool.index] = 1
+        self.is_cpu = np.array([each.is_cpu for each in self.all])
+        self.nodes = len({each.profile.ray_node_id for each in self.all})
         return pool
 
-    def note_arrival(self) -> None:
-        """While tasks keep coming, those not yet here also wait for what a crowded device takes now."""
-        self.crowding += _FORGETTING * ((self.idle == 0) - self.crowding)
-        self.toll[:] = 1 / (1 - _MOST_CROWDED * self.crowding)
+    def lane(self, lane_id: LaneId) -> Lane:
+        return self.by_id[lane_id[0]].lanes[lane_id[1]]
+
+    def lanes_taken(self, work: Work) -> Vector:
+        return np.where(self.is_cpu, float(work.cores), 1.0)
+
+    def hold(self, lane: Lane, run: Run) -> None:
+        lane.runs.append(run)
+        self.busy.add(lane)
+        lane.until = max(lane.until, self.now) + run.predicted_s * len(run.tickets)
+        lane.pool.used_bytes += run.memory_bytes
+        self.running += 1
+        self.started += len(run.tickets)
+        self.retime(lane.pool)
+
+    def drop(self, lane: Lane, run: Run) -> None:
+        lane.runs = [held for held in lane.runs if held is not run]
+        lane.pool.used_bytes -= run.memory_bytes
+        self.running -= 1
+        if not lane.runs:
+            self.busy.discard(lane)
+
+    def dismiss_guests(self, lane: Lane) -> list[Lane]:
+        guests, lane.guests = lane.guests, []
+        for guest in guests:
+            guest.host, guest.until = None, self.now
+        return guests
 
     def recount(self, pool: Pool) -> None:
         """After any change of a lane's state, or of the pool's."""

@@ -74,7 +74,7 @@ def simulate(
                 for number in instruction.tickets:
                     seconds = duration_s(number, lane[0], end)
                     end += seconds
-                    timings.append(m.Timing(tasks[number][1], seconds, longest_s=seconds))
+                    timings.append(m.Timing(tasks[number][1], seconds))
                     outcome.ends[number], outcome.devices[number] = end, lane[0]
                 free_at[lane] = end
                 heapq.heappush(agenda, (end + call_s, next(order), m.Finished(instruction, tuple(timings))))

@@ -7,6 +7,7 @@ from passport.placement.explain import Verdict, explain
 from passport.placement.lanes import Pool
 from passport.placement.messages import LaneId
 from passport.placement.planner import Planner
+from passport.placement.values import Value
 
 
 class DeviceStatus(NamedTuple):
@@ -65,5 +66,5 @@ class PlannerView:
         sort = max(starved or backlog.waiting.values(), key=lambda sort: sort.count * sort.value)
         return sort.work, min(backlog.total, max(int(pools.size.sum()), 2))
 
-    def explain(self, work: Work) -> list[Verdict]:
-        return explain(self._planner, work)
+    def explain(self, work: Work, task: Value | None = None) -> list[Verdict]:
+        return explain(self._planner, work, task)

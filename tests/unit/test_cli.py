@@ -84,6 +84,8 @@ def test_explain(cli, filled):
     assert rows[0]["finish_s"] == pytest.approx(0.001, rel=0.02) and "later" in rows[1]["reason"]
     assert cli.json("explain", "fft", "--ahead", "99")[0]["queue_s"] > 0.05
     assert "policy" in cli.json("explain", "fft", "--policy", "fastest")[1]["reason"]
+    best, other = cli.json("explain", "fft", "--size", "4Mi", "--behind", "10")
+    assert best["tail_s"] == pytest.approx(10 * best["compute_s"], rel=0.1) and other["slack_s"] < 0
 
 
 def test_drift_on_a_mistyped_store_fails(cli):

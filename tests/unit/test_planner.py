@@ -191,3 +191,34 @@ def test_a_new_device_takes_the_place_of_a_departed_one():
             [m.DeviceDown(name, "left", True, True), m.LaneChanged(sent.lane, m.LaneState.CLOSED)], n
         )
     assert len(planner.pools.all) == len(planner.estimator.profiles) == 2
+
+
+def test_no_task_starves_while_lanes_are_never_idle():
+    stream = [(0.001 + 0.009 * n, "b") for n in range(3000)]
+    outcome = run({"x": {"a": 0.5, "b": 0.01}}, [*["b"] * 9, *stream[:20], (0.2, "a"), *stream[23:]])
+    assert outcome.ends[29] < 0.2 * outcome.makespan_s
+
+
+@given(st.lists(st.tuples(st.sampled_from("pppwtlor"), st.integers(0, 9)), max_size=60))
+def test_the_queue_gives_out_each_ticket_once_and_the_most_urgent_first(moves):
+    backlog, tails = planner_with([device("x", {"a": 1})], None, []).backlog, {}
+    sort = backlog.quote(work("a"))
+    for ticket, (move, number) in enumerate(moves):
+        if move == "p":
+            tails[ticket] = number
+            backlog.push(ticket, work("a"), number)
+        elif move == "o" and tails:
+            backlog.promote(sort, number)
+        elif move == "r" and not sort.overdue:
+            tails = {each: each * number % 7 for each in tails}
+            backlog.revise(lambda each, its_work, tails=tails: (its_work, tails[each]))
+        elif move == "w" and tails:
+            backlog.withdraw(gone := list(tails)[number % len(tails)])
+            del tails[gone]
+        elif move in "tl" and tails:
+            in_order = move == "t" and not sort.overdue
+            ((_, _, taken),) = backlog.take(sort, 1, move == "t")
+            assert not in_order or taken == max(tails, key=tails.get)
+            del tails[taken]
+        assert backlog.total == len(tails) and sort.overdue <= len(sort.queue)
+    assert not tails or {entry[2] for entry in backlog.take(sort, sort.count)} == tails.keys()
