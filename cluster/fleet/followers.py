@@ -68,7 +68,7 @@ class Followers:
         if (least_priority := self._planner.least_priority_behind(lane.id)) == math.inf:
             return
         ends_s: dict[Dispatch, float] = {}  # from now
-        held_s = added_s = 0.0
+        now, held_s, added_s = self._planner.pools.now, 0.0, 0.0
         for dispatch in held:
             ends_s[dispatch] = held_s = held_s + dispatch.run.predicted_s * len(dispatch.tasks)
         chosen: dict[Value, float] = {}  # and when each ends
@@ -85,7 +85,7 @@ class Followers:
             if (ready_s := self._ready_s(task, lane, ends_s, chosen)) is None:
                 continue
             work = self._work(task, lane)
-            cost_s = work and self._planner.quote_behind(lane.id, work, self._planner.now + ready_s, added_s)
+            cost_s = work and self._planner.quote_behind(lane.id, work, now + ready_s, added_s, task)
             if not isinstance(cost_s, float):
                 declined += 1
             elif self._driver.start_ahead(task):

@@ -15,10 +15,11 @@ MB = 2**20
 
 
 class World:
-    """A task's value is its number plus its inputs' values. `data` is that, with the node that holds it."""
+    """A task's value is its number plus its inputs' values. `data` is that, with its node or card."""
 
-    def __init__(self, *nodes):
-        self.graph, self.nodes = Graph("home"), ["home", *nodes]
+    def __init__(self, *nodes, spare_bytes=0):
+        self.graph, self.nodes = Graph("home", spare_bytes), ["home", *nodes]
+        self.card, self.card_node = "card 0", nodes[0]
         self.ready, self.saves, self.published, self.runs = [], [], {}, []
         for node in self.nodes:
             self.tell(g.NodeUp(node))
@@ -47,7 +48,7 @@ class World:
         task = self.ready.pop(place)
         if task.state is not State.ACTIVE:
             return
-        gone = [v for v in task.inputs if v.facts and v.data and v.data[1] not in self.nodes]
+        gone = [v for v in task.inputs if v.facts and v.data and not self.has(v.data)]
         if not all(map(Graph.is_readable, task.inputs)):
             self.tell(g.Returned(task))
         elif gone:
@@ -59,9 +60,50 @@ class World:
             facts = Facts(b"", MB, nodes=frozenset([node])) if large else None
             self.tell(g.Made(task, (total, node), facts, node if large else None))
 
+    def has(self, data):
+        return data[1] in (*self.nodes, self.card)
+
+    def run_on_card(self, place=0, count=1):
+        """With up to `count` - 1 tasks that are sent ahead. Their answers come in any order."""
+        batch = [self.ready.pop(place)]
+        if batch[0].state is not State.ACTIVE:
+            return
+        if (
+            not all(Graph.is_readable(v) and self.has(v.data) for v in batch[0].inputs)
+            or self.card_node not in self.nodes
+        ):
+            self.ready.insert(place, batch[0])
+            self.run("home", place)
+            return
+        for task in batch:
+            for reader in task.readers:
+                at_hand = (v in batch or (Graph.is_readable(v) and self.has(v.data)) for v in reader.inputs)
+                if (
+                    len(batch) < count
+                    and reader.state is State.WAITING
+                    and reader not in batch
+                    and all(at_hand)
+                ):
+                    batch.append(reader)
+        self.tell(g.Sent(batch))
+        totals = {}
+        for task in batch:
+            self.runs.append(task.job)
+            totals[task] = task.job + sum(totals[v] if v in totals else v.data[0] for v in task.inputs)
+        for task in sorted(batch, key=lambda task: totals[task] % 3):
+            stays, node = task.may_stay, self.card_node
+            facts = Facts(b"", MB, None, frozenset([node]), frozenset(["gpu"]), on_card=stays)
+            card = self.card if stays else None
+            self.tell(g.Made(task, (totals[task], card or node), facts, node, card=card))
+
     def save(self):
         value, data = self.saves.pop(0)
-        self.tell(g.Saved(value, data, (data[0], "home") if data[1] in self.nodes else None))
+        place = self.card_node if data[1] == self.card else "home"
+        self.tell(g.Saved(value, data, (data[0], place) if self.has(data) else None))
+
+    def kill_card(self):
+        card, self.card = self.card, self.card + "0"
+        self.tell(g.CardLost(card))
 
     def finish(self, node):
         while self.ready or self.saves:
@@ -70,8 +112,13 @@ class World:
     def kill(self, node):
         self.nodes.remove(node)
         self.tell(g.NodeLost(node, True))
+        if node == self.card_node:
+            self.kill_card()
+            self.card_node = self.nodes[-1]
 
     def read(self, task, node="home"):
+        self.finish(node)
+        self.tell(g.Wanted(task))
         self.finish(node)
         found = self.published[task]
         if not isinstance(found, Exception) and task.facts and found[1] not in self.nodes:
@@ -133,9 +180,43 @@ def test_a_draining_node_loses_nothing():
     assert (world.read(early), world.read(late), world.runs) == (1, 2, [1, 2])
 
 
+def test_a_chain_on_a_card_is_downloaded_only_at_its_end():
+    world = World("a", spare_bytes=100 * MB)
+    last = world.submit(1, given(8 * MB))
+    for _ in range(99):
+        before, last = last, world.submit(1, last)
+        world.release(before)
+    while world.ready:
+        world.run_on_card(count=7)
+    assert not world.saves and len(world.runs) == 100
+    world.tell(g.CardClosing(None))
+    assert [save.value for save in world.saves] == [last] and world.read(last) == 101
+
+
+def test_a_chain_on_a_card_keeps_no_more_inputs_than_there_is_room_for():
+    world, inputs = World("a", spare_bytes=20 * MB), weakref.WeakSet()
+    last = world.submit(0)
+    for _ in range(100):
+        inputs.add(extra := given(MB))
+        before, last = last, world.submit(0, last, extra)
+        world.release(before)
+        world.run_on_card()
+        while world.saves:
+            world.save()
+    gc.collect()
+    assert len(inputs) <= 22
+    world.kill_card()
+    assert world.read(last) == 100 and len(world.runs) <= 123
+
+
 @pytest.mark.parametrize("seed", range(300))
 def test_generated_histories_give_the_serial_answers(seed):
-    draw, world, expected, doomed = random.Random(seed), World("a", "b", "c"), {}, set()
+    draw, world, expected, doomed = (
+        random.Random(seed),
+        World("a", "b", "c", spare_bytes=seed % 3 * 20 * MB),
+        {},
+        set(),
+    )
     retries = draw.choice([0, 1, 99, 99])
     for number in range(150):
         action, node = draw.random(), draw.choice(world.nodes)
@@ -146,6 +227,10 @@ def test_generated_histories_give_the_serial_answers(seed):
             task = world.submit(number, *sorted(inputs, key=lambda v: v.name), *extra, retries=retries)
             expected[task] = number + sum(expected[value] for value in inputs) + len(extra)
             doomed |= {task} if doomed & inputs else set()
+        elif action < 0.5 and place is not None and seed % 2:
+            world.run_on_card(place, draw.randint(1, 4))
+        elif action < 0.52:
+            draw.choice([world.kill_card, lambda: world.tell(g.CardClosing(world.card))])()
         elif action < 0.7 and place is not None:
             world.run(node, place, large=draw.random() < 0.8)
         elif action < 0.74 and place is not None:
