@@ -25,10 +25,11 @@ class Borrowed(NamedTuple):
 
     packed: Packed
     given: bytes | None = None  # its key, if the card has let go of it, so that the task needs no copies
+    is_copy: bool = False  # of a value in the object store
 
 
 class Card:
-    """Any thread may call it. All arrays in it are complete: no kernel still writes to them."""
+    """Any thread may call it."""
 
     def __init__(self, capacity_bytes: Callable[[], float], to_storable: Callable[[Packed], Any]) -> None:
         self._capacity_bytes = capacity_bytes
@@ -61,7 +62,7 @@ class Card:
     def copy_of(self, key: bytes) -> Borrowed | None:
         with self._lock:
             packed = self._copies.get(key)
-        return packed and Borrowed(packed)
+        return packed and Borrowed(packed, is_copy=True)
 
     def take(self, key: bytes, last: bool) -> Borrowed | Stored | None:
         """`last`: no other task will read it."""

@@ -25,8 +25,6 @@ Inputs = tuple[Any, Any, float]
 
 
 class CpuLane:
-    _BUSY_S = 3  # the place in a receipt of the time for which a call kept the lane from others
-
     def __init__(self, relay_prefix: str) -> None:
         self._programs = Programs("cpu")
         self._limit = ThreadLimit()
@@ -85,16 +83,20 @@ class CpuLane:
 
     def _execute(self, progress: Progress, inputs: Callable[[int], Inputs]) -> int:
         """Returns the lane's count of overruns."""
-        clock, receipts, busy_s = time.perf_counter, progress.receipts, 0.0
+        clock, receipts = time.perf_counter, progress.receipts
+        give_up = clock() + _LONGEST_BATCH_S
         self._recent.begin(progress)
         for index in range(len(progress.batch.calls)):
-            if busy_s > _LONGEST_BATCH_S or not self._watchdog.may_start(progress, clock()):
+            now = clock()
+            if (index and now - progress.excused_s > give_up) or not self._watchdog.may_start(progress, now):
                 receipts.append(wire.SKIPPED)
             else:
-                receipts.append(receipt := self._attempt(progress, index, *inputs(index)))
-                busy_s += receipt[self._BUSY_S] or receipt[3]
-        progress.large.clear()
+                receipts.append(self._attempt(progress, index, *inputs(index)))
+        self._end_batch(progress)
         return self._watchdog.end()
+
+    def _end_batch(self, progress: Progress) -> None:
+        progress.large.clear()
 
     def _attempt(self, progress: Progress, index: int, args: Any, kwargs: Any, fetch_s: float) -> Receipt:
         if args is None:

@@ -2,11 +2,8 @@
 
 import contextlib
 import os
-import queue
-import threading
-import time
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +15,8 @@ from passport.cluster.lanes.gpu_results import GpuResults
 from passport.cluster.lanes.gpu_values import DEVICE, GpuValues
 from passport.cluster.lanes.inputs import Fetcher, Staged, opened
 from passport.cluster.lanes.programs import Programs
+from passport.cluster.lanes.staging import Staging
+from passport.cluster.lanes.unfinished import Unfinished
 from passport.cluster.lanes.watchdog import Progress
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt, Stored
@@ -28,12 +27,9 @@ from passport.kernels.cuda.backend import import_cupy
 from passport.kernels.driver import DriverCall, DriverHangError
 
 _OPENING_S = 120  # a context takes seconds to open, and far longer on a crowded node
-_GLANCE_S = 0.001
 
 
 class GpuLane(CpuLane):
-    _BUSY_S = 2  # inputs are copied beside other calls
-
     def __init__(
         self,
         relay_prefix: str,
@@ -65,7 +61,9 @@ class GpuLane(CpuLane):
         self._arguments: list[Any] = []  # its arrays on the GPU
         self._borrowed: list[Borrowed] = []  # held, so that no upload takes their memory while they are read
         self._made: tuple[Packed, Packed | None] | None = None  # its result on the GPU, and an outline
-        self._turn, self._turns = 0, threading.Condition()
+        self._may_leave = False  # the next call may begin while its kernels run
+        self._unfinished: Unfinished | None = None  # the call before it
+        self._cupy, self._staging = cupy, Staging(self._values, self._inputs)
         self._broken = False
         # Always the same thread: cuFFT's plans, cuBLAS's handles and a setup's thread state hang on it.
         self._computer = ThreadPoolExecutor(1, "passport-compute")
@@ -88,42 +86,27 @@ class GpuLane(CpuLane):
         self._card.drop(keys)
 
     def _run(self, progress: Progress) -> int:
-        staged: queue.SimpleQueue[Inputs] = queue.SimpleQueue()
         self._card.drop(progress.batch.dropped)
-        with self._in_turn(progress.batch.turn):
-            computing = self._computer.submit(self._execute, progress, lambda _: staged.get())
-            try:
-                self._stage_all(progress, staged, computing)
-            except BaseException:
-                for _ in progress.batch.calls:
-                    staged.put((None, wire.SKIPPED, 0.0))
-                raise
+        computing = self._staging.run(
+            progress, lambda inputs: self._computer.submit(self._compute, progress, inputs)
+        )
         return computing.result()
 
-    @contextlib.contextmanager
-    def _in_turn(self, turn: int) -> Iterator[None]:
-        """Ray's threads keep no order, and a batch may read the results of the one before."""
-        with self._turns:
-            self._turns.wait_for(lambda: self._turn == turn)
-            try:
-                yield
-            finally:
-                self._turn += 1
-                self._turns.notify_all()
+    def _compute(self, progress: Progress, inputs: Callable[[int], Inputs]) -> int:
+        try:
+            return self._execute(progress, inputs)
+        except BaseException:
+            self._broken = True
+            raise
 
-    def _stage_all(
-        self, progress: Progress, staged: "queue.SimpleQueue[Inputs]", computing: Future[int]
-    ) -> None:
-        fetcher = Fetcher(progress.batch.calls, self._card)
-        for index, call in enumerate(progress.batch.calls):
-            # On a crowded card, inputs come only when their call is next.
-            while call[3] and not (computing.running() and len(progress.receipts) >= index):
-                if computing.done() or not self._values.is_crowded():
-                    break
-                time.sleep(_GLANCE_S)
-            if computing.done():
-                return
-            staged.put(self._inputs(call, fetcher))
+    def _end_batch(self, progress: Progress) -> None:
+        super()._end_batch(progress)
+        self._finish(None)
+
+    def _finish(self, next_one: Unfinished | None) -> None:
+        earlier, self._unfinished = self._unfinished, next_one
+        if earlier:
+            earlier.finish()
 
     def _stage(self, argument: Any, program: Program, fetcher: Fetcher) -> Any:
         if program.arrays == "numpy":
@@ -133,29 +116,57 @@ class GpuLane(CpuLane):
     def _attempt(self, progress: Progress, index: int, args: Any, kwargs: Any, fetch_s: float) -> Receipt:
         if self._broken:
             return wire.SKIPPED
+        calls = progress.batch.calls
+        program, flags = calls[index][0], calls[index][4]
+        # Other bodies may have copies under way from host memory that their next call writes to.
+        plain = self._cupy and program.like_numpy and not program.setup
+        self._may_leave = bool(plain and flags & wire.MAY_STAY and index + 1 < len(calls))
+        timer = (
+            Unfinished(self._cupy, progress.receipts, index) if self._may_leave or self._unfinished else None
+        )
         receipt = super()._attempt(progress, index, args, kwargs, fetch_s)
-        outcome, made = receipt[0], self._made
-        # The call may be sent again. A body that serves CPUs too cannot write to its arguments.
-        if outcome == wire.INPUT_MISSING or (
-            outcome > wire.PARKED and progress.batch.calls[index][0].like_numpy
-        ):
-            for borrowed in self._borrowed:
-                if borrowed.given:
-                    self._card.add(borrowed.given, borrowed.packed, original=True)
-        self._arguments, self._borrowed, self._made = [], [], None
-        if made and outcome <= wire.PARKED:
-            try:
-                key = wire.result_key(progress.batch.key, index)
-                self._card.add(key, self._results.secure(made[0]), original=outcome == wire.KEPT)
-            except Exception as error:
-                return self._failed(error, receipt[3], None) if outcome == wire.KEPT else receipt
+        reads = self._return_inputs(receipt[0], program), args, kwargs
+        made, self._made = self._made, None
+        left = self._may_leave and receipt[0] == wire.KEPT
+        try:
+            packed = made and receipt[0] <= wire.PARKED and self._results.secure(made[0])
+        except Exception as error:
+            packed, left = None, False
+            receipt = self._failed(error, receipt[3], None) if receipt[0] == wire.KEPT else receipt
+        if timer and not self._broken:
+            end = timer.launched(reads)
+            if left:
+                self._values.written = end
+            else:
+                receipt = timer.timed(receipt, waited=True)
+        elif made and packed is not made[0] and not self._broken:
+            self._values.synchronize()
+        self._finish(timer if left else None)
+        if packed:
+            self._card.add(
+                wire.result_key(progress.batch.key, index), packed, original=receipt[0] == wire.KEPT
+            )
         return receipt
+
+    def _return_inputs(self, outcome: int, program: Program) -> list[Any]:
+        """Let go of the present call's inputs. Returns those that it did not get for good."""
+        given = [borrowed for borrowed in self._borrowed if borrowed.given]
+        # The call may be sent again. A body that serves CPUs too cannot write to its arguments.
+        if outcome == wire.INPUT_MISSING or (outcome > wire.PARKED and program.like_numpy):
+            for packed, key, _ in given:
+                self._card.add(key or b"", packed, original=True)
+        own = {id(each) for borrowed in given for each in (borrowed, *borrowed.packed.parts)}
+        others = [each for each in (*self._arguments, *self._borrowed) if id(each) not in own]
+        self._arguments, self._borrowed = [], []
+        return others if self._may_leave else []
 
     def _open(self, staged: Any, program: Program) -> Any:
         if type(staged) is Local:
             found = self._card.take(staged.key, staged.last) or self._recent.find(staged)
             if type(found) is Stored:
                 found = found._replace(keep=not staged.last)
+            elif type(found) is Borrowed and found.is_copy and self._cupy:
+                self._values.transfers.mark().synchronize()  # it may be on its way for a later call
             staged = found if type(found) is Borrowed else self._stage(found, program, Fetcher([]))
         if type(staged) is Borrowed:
             self._borrowed.append(staged)
@@ -181,7 +192,8 @@ class GpuLane(CpuLane):
             if call[4] and not is_scalar(value) and (packed := self._results.claim(value)):
                 self._made = packed, outline(value)
         finally:
-            self._values.synchronize()
+            if not (self._may_leave and self._made):
+                self._values.synchronize()
         return value
 
     def _deliver(self, value: Any, progress: Progress, index: int) -> tuple[int, Any, int]:

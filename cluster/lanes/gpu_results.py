@@ -46,12 +46,14 @@ class GpuResults:
         return packed._replace(parts=parts, size_bytes=packed.size_bytes + size_bytes)
 
     def secure(self, packed: Packed) -> Packed:
-        """Copy those arrays that something else can still write to, such as a buffer from `setup`."""
+        """Copy those arrays that something else can still write to, such as a buffer from `setup`.
+
+        It does not wait for the copies.
+        """
         shared = [type(part) is self._array_type and _holders(part) > self._alone for part in packed.parts]
         if not any(shared):
             return packed
         parts = tuple(part.copy("A") if is_ else part for part, is_ in zip(packed.parts, shared, strict=True))
-        self._cupy.cuda.Stream.null.synchronize()
         return packed._replace(parts=parts)
 
     def _can_stay(self, value: Any) -> bool:

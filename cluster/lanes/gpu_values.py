@@ -22,8 +22,9 @@ class GpuValues:
     def __init__(self, cupy: Any, copy_threads: int) -> None:
         """`cupy` is None where it is not installed."""
         self._cupy = cupy
-        self._transfers: Any = cupy and Transfers(cupy, copy_threads)
+        self.transfers: Any = cupy and Transfers(cupy, copy_threads)
         self._total_bytes = cache(self._ask_total_bytes)
+        self.written: Any = None  # an event, after which no kernel writes to anything on the card
         self.card = Card(self._capacity_bytes, self._to_storable)
         if cupy:
             self._pool = cupy.get_default_memory_pool()
@@ -46,7 +47,7 @@ class GpuValues:
     def _upload(self, program: Program, array: Any) -> Any:
         """A body that serves CPUs too gets 0-d arrays on the host, where they behave as NumPy's."""
         wanted = self._cupy and program.arrays != "numpy" and (array.ndim or not program.like_numpy)
-        return self._transfers.upload(array) if wanted and is_numeric(array) else read_only(array)
+        return self.transfers.upload(array) if wanted and is_numeric(array) else read_only(array)
 
     def lend(self, borrowed: Borrowed, program: Program) -> Staged:
         """As if the value had come by way of the host."""
@@ -85,11 +86,13 @@ class GpuValues:
     def to_host(self, value: Any) -> Any:
         """None if it is not on the GPU."""
         if self.is_array(value):
-            return self._transfers.download(value)
+            return self.transfers.download(value)
         return value.detach().cpu() if is_gpu_tensor(value) else None
 
     def _to_storable(self, packed: Packed) -> Any:
-        with self._transfers.beside_kernels() if self._cupy else contextlib.nullcontext():
+        if self.written:
+            self.written.synchronize()
+        with self.transfers.beside_kernels() if self._cupy else contextlib.nullcontext():
             parts = tuple(part if (moved := self.to_host(part)) is None else moved for part in packed.parts)
         # Opening it would reset its classes under the running task.
         return packed._replace(parts=parts).storable(None if packed.has_classes else packed.open(parts))

@@ -4,7 +4,9 @@ A plain copy from ordinary memory is staged by the driver on one thread, at a se
 What cannot be page-locked where it lies is staged here, on several.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,7 +33,7 @@ class Transfers:
         self._locks = PageLocks(cupy.cuda.runtime, node["Resources"]["object_store_memory"], self._helpers)
 
     def upload(self, array: Any) -> Any:
-        """Returns once the data is there. Kernels on the default stream run on meanwhile."""
+        """Returns once the data is there, except within `without_waiting`. Kernels run on meanwhile."""
         order = _order(array)
         # From this stream's own pool: a kernel may still be using a block of the default stream's.
         with self._stream:
@@ -42,8 +44,12 @@ class Transfers:
         if stored and (pieces := self._locks.pieces(source.ctypes.data, source.size)):
             for offset, address, size_bytes in pieces:
                 (target.data + offset).copy_from_host_async(address, size_bytes, self._stream)
-            self._stream.synchronize()
+            if (sources := getattr(self._stages, "sources", None)) is None:
+                self._stream.synchronize()
+            else:
+                sources.append(source)
         elif source.size > _SMALL_BYTES:
+            self._stream.synchronize()  # an abandoned upload may still write to that memory
             # Shared, so that a delayed thread holds up no other.
             starts = iter(range(0, source.size, _CHUNK_BYTES))
             count = min(self._threads, -(-source.size // _CHUNK_BYTES))
@@ -53,6 +59,20 @@ class Transfers:
             target.data.copy_from_host_async(source.ctypes.data, source.size, self._stream)
             self._stream.synchronize()
         return target
+
+    @contextlib.contextmanager
+    def without_waiting(self) -> Iterator[None]:
+        """So that the link stays busy while this thread prepares the next upload. See `mark`."""
+        self._stages.sources = []  # held, or Ray could reuse their pages
+        try:
+            yield
+        finally:
+            self.mark().synchronize()
+            self._stages.sources = None
+
+    def mark(self) -> Any:
+        """An event for the end of all uploads so far."""
+        return self._stream.record(self._cupy.cuda.Event(disable_timing=True))
 
     def _stage(self, source: Any, target: Any, starts: Any) -> None:
         """Fill one page-locked buffer while the other is being sent."""

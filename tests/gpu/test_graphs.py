@@ -180,6 +180,25 @@ class TestOneLane:
         for future, right in live:
             np.testing.assert_array_equal(future.result(), right)
 
+    def test_a_step_that_breaks_the_context_is_the_one_that_fails(self, fleet):
+        @passport.task(devices=("cpu", "gpu"), device="gpu")
+        def step(x, wild):
+            if wild:
+                source = 'extern "C" __global__ void k() { __nanosleep(900000); *(int*)8 = 1; }'
+                __import__("cupy").RawKernel(source, "k")((1,), (1,), ())
+            return x + 1
+
+        for wild_at in (None, None, 20):
+            futures = [fleet.submit(full, 0)]
+            for number in range(40):
+                futures.append(fleet.submit(step, futures[-1], number == wild_at))
+            wait(futures, 60)
+        assert (
+            "illegal" in str(futures[21].exception()).lower()
+            and futures[-1].exception() is futures[21].exception()
+        )
+        assert (futures[20].result(60) == 20).all()
+
     def test_a_lost_result_is_made_again_unless_its_task_may_run_only_once(self, fleet, tmp_path):
         @on_gpu(retries=0)
         def once(x):
