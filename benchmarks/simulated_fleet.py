@@ -1,5 +1,6 @@
 """The planner on a simulated machine, told what a Fleet would tell it."""
 
+import heapq
 from collections import deque
 
 from passport.cost import Work
@@ -33,15 +34,16 @@ class SimulatedFleet:
         latency_s=0.0,
         submit_s=0.0,
         calibrated=True,
-        sends_ahead=True,
         guesses=None,
     ):
         self.machine, self.planner = machine, planner or Planner()
-        self._latency_s, self._sends_ahead = latency_s, sends_ahead
+        self._latency_s = latency_s
         self._ids = [(d.name, n) for d in machine.devices for n in range(d.lanes)]
         self._lanes = {lane_id: lane for lane, lane_id in enumerate(self._ids)}
         self._queues = [deque() for _ in self._ids]  # tasks that have reached the lane, with their runs
-        self._sent = [{} for _ in self._ids]  # unreported tasks, with their expected ends
+        self._runs = [deque() for _ in self._ids]  # not yet reported
+        self._candidates = [[] for _ in self._ids]  # to be sent ahead, the oldest first
+        self._lane_of = {}
         self._values, self._works, self._events = [], {}, []
         sizes = {step.kind: step.size_bytes for step in machine.steps if step.kind}
         able = {kind: [d for d in machine.devices if kind in d.times_s] for kind in sizes}
@@ -66,7 +68,7 @@ class SimulatedFleet:
         task.held = not self.machine.readers[number]
         self._values.append(task)
         if step.kind is None:
-            self._made(task, self.machine.devices[0].node, None)
+            task.state, task.facts = State.DONE, self._facts(task, self.machine.devices[0])
             return False
         for value in task.inputs:
             value.readers[task] = None
@@ -74,13 +76,15 @@ class SimulatedFleet:
                 value.facts.uses += 1
         if not self._queue_if_ready(task):
             self._events.append(m.Foreseen(task, self._works[step.kind]))
+            self._consider(task)
         return True
 
-    def _made(self, value, node, gpu):
-        value.state, size_bytes = State.DONE, self.machine.steps[value.job].size_bytes
-        if size_bytes >= LARGE_BYTES:
-            gpus = frozenset([gpu] if gpu else [])
-            value.facts = Facts(b"", size_bytes, None, frozenset([node]), gpus, len(value.readers), bool(gpu))
+    def _facts(self, value, place):
+        size_bytes = self.machine.steps[value.job].size_bytes
+        if size_bytes < LARGE_BYTES:
+            return None
+        gpus = frozenset([place.name] if place.bus_bytes_per_s else [])
+        return Facts(b"", size_bytes, None, frozenset([place.node]), gpus, len(value.readers), bool(gpus))
 
     def _work(self, task):
         return self._works[task.name]._replace(
@@ -100,42 +104,59 @@ class SimulatedFleet:
             for run in self.planner.handle(events, self.machine.now):
                 assert type(run) is m.Run, run
                 self._send(run)
-            if self._sends_ahead:
-                self._send_ahead()
+            self._send_ahead()
         for lane, queue in enumerate(self._queues):
             if queue and lane not in self.machine.held:
                 self.machine.give(queue[0][0].job, lane)
 
     def _send(self, run):
         lane = self._lanes[run.lane]
-        end = max(self.machine.now, next(reversed(self._sent[lane].values()), 0))
+        self._runs[lane].append(run)
+        self._lane_of |= dict.fromkeys(run.tickets, lane)
         for task in run.tickets:
-            self._sent[lane][task] = end = end + run.predicted_s
+            for reader in task.readers:
+                self._consider(reader)
         self.machine.after(self._latency_s, self._deliver, run, lane)
 
+    def _consider(self, task):
+        """When it begins to wait, and when one of its inputs is sent or made."""
+        if task.state is State.WAITING:
+            for lane in {self._lane_of[value] for value in task.inputs if value in self._lane_of}:
+                heapq.heappush(self._candidates[lane], task.job)
+
     def _send_ahead(self):
-        for lane, sent in enumerate(self._sent):
-            if not sent or self.planner.least_priority_behind(self._ids[lane]) > 0:
+        for lane, heap in enumerate(self._candidates):
+            if not heap or self.planner.least_priority_behind(self._ids[lane]) > 0:
                 continue
             most_s = GPU_BATCH_S if self.machine.device_of(lane).bus_bytes_per_s else BATCH_S
-            ends, makers, chosen, added_s = dict(sent), list(sent), [], 0.0
-            last_end = max(self.machine.now, *ends.values())
-            for task in (reader for maker in makers for reader in maker.readers):
-                lacking = [value for value in task.inputs if value.state is not State.DONE]
-                if added_s < most_s and task.state is State.WAITING and all(v in ends for v in lacking):
-                    cost_s = self._quote(lane, task, max(ends[value] for value in lacking), added_s)
-                    if cost_s is not None:
-                        task.state, added_s = State.ACTIVE, added_s + cost_s
-                        ends[task] = last_end + added_s
-                        chosen.append(task)
-                        makers.append(task)
+            ends, held_s, added_s, chosen = {}, 0.0, 0.0, []
+            for run in self._runs[lane]:
+                held_s += run.predicted_s * len(run.tickets)
+                ends |= dict.fromkeys(run.tickets, self.machine.now + held_s)
+            while heap and added_s < most_s:
+                task = self._values[heapq.heappop(heap)]
+                if (cost_s := self._quote(lane, task, ends, added_s)) is not None:
+                    task.state, added_s = State.ACTIVE, added_s + cost_s
+                    ends[task] = self.machine.now + held_s + added_s
+                    chosen.append(task)
+                    for reader in task.readers:
+                        heapq.heappush(heap, reader.job)
             if chosen:
                 run = m.Run(self._ids[lane], chosen, added_s / len(chosen), ahead=True)
                 self._events.append(m.Followed(run))
                 self._send(run)
 
-    def _quote(self, lane, task, ready_at, added_s):
-        return self.planner.quote_behind(self._ids[lane], self._work(task), ready_at, added_s, task)
+    def _quote(self, lane, task, ends, added_s):
+        """It may follow if each input is made by this lane, or exists and is not on another card alone."""
+        place, work = self.machine.device_of(lane), self._work(task)
+        lacking = [value for value in task.inputs if value.state is not State.DONE]
+        if task.state is not State.WAITING or not all(value in ends for value in lacking):
+            return None
+        if any(source.on_card and place.name not in source.gpus for source in work.sources):
+            return None
+        coming = tuple(facts.source() for value in lacking if (facts := self._facts(value, place)))
+        work = work._replace(sources=work.sources + coming)
+        return self.planner.quote_behind(self._ids[lane], work, max(map(ends.get, lacking)), added_s, task)
 
     def _deliver(self, run, lane):
         for task in run.tickets:
@@ -151,10 +172,11 @@ class SimulatedFleet:
     def _report(self, run, lane):
         machine, timings = self.machine, []
         place = machine.device_of(lane)
+        self._runs[lane].popleft()
         gpu = place.name if place.bus_bytes_per_s else None
         for task in run.tickets:
-            del self._sent[lane][task]
-            self._made(task, place.node, gpu)
+            del self._lane_of[task]
+            task.state, task.facts = State.DONE, self._facts(task, place)
             for value in task.inputs:
                 del value.readers[task]
                 if facts := value.facts:
@@ -162,6 +184,7 @@ class SimulatedFleet:
                     facts.nodes, facts.gpus = facts.nodes | {place.node}, facts.gpus | ({gpu} - {None})
             for reader in task.readers:
                 self._queue_if_ready(reader)
+                self._consider(reader)
             _, began, ended = machine.ran[task.job]
             size_bytes = machine.steps[task.job].size_bytes
             timings.append(m.Timing(self._works[task.name], ended - began, 1, False, size_bytes))

@@ -192,7 +192,5 @@ class Receipts:
             timings.append(m.Timing(work, compute_s, 1, True, size_bytes))
         if timed:
             seconds = [receipt[2] for receipt in timed]
-            timings.append(
-                m.Timing(work, sum(seconds) / len(seconds), len(seconds), False, timed[-1][4], max(seconds))
-            )
+            timings.append(m.Timing(work, sum(seconds) / len(seconds), len(seconds), False, timed[-1][4]))
         return tuple(timings)

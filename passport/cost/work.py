@@ -11,8 +11,6 @@ class Source(NamedTuple):
     gpus: frozenset[str] = frozenset()
     reused: bool = False  # other tasks read it too, and share the cost of moving it
     on_card: bool = False  # only its GPU has it: any other device needs a download first
-    reader: "Work | None" = None  # the most urgent task that waits for its result; else that goes to the host
-    consumes: bool = False  # it is among the last readers of a large result
 
 
 class Work(NamedTuple):

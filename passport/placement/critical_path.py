@@ -46,6 +46,7 @@ class CriticalPath:
         self._latest: dict[Hashable, Work] = {}  # by function: the last task whose size was known
         self._running: dict[int, tuple[float, float]] = {}  # by a run's id: its path's end, and its tail
         self._foreseen_s = 0.0  # the fleet's time for all that is foreseen
+        self._held: tuple[Hashable, float] = None, 0.0  # as of when, and the same for what lanes hold
         self._changes = 0.0  # since the last walk
         self._walked_at = -math.inf
         self._walked = 0
@@ -136,8 +137,13 @@ class CriticalPath:
         return any(self._tails.get(ref(value), (0.0, key))[1] is key for value in lacking)
 
     def remaining_s(self) -> float:
-        """The graph cannot end sooner: its longest path, or all its work spread over the fleet."""
-        return max(self._longest_s(), self._backlog.horizon_s + self._foreseen_s)
+        """The graph cannot end sooner: its longest path, or all the work left, spread over the fleet."""
+        pools, backlog = self._pools, self._backlog
+        if self._held[0] != (moment := (pools.now, pools.started, pools.running)):
+            prices = backlog.prices.tolist()
+            held_s = sum(max(lane.until - pools.now, 0) * prices[lane.pool.index] for lane in pools.busy)
+            self._held = moment, held_s / backlog.supply
+        return max(self._longest_s(), self._held[1] + backlog.horizon_s + self._foreseen_s)
 
     def _longest_s(self) -> float:
         running_s = max(self._running.values(), default=(0.0,))[0] - self._pools.now
@@ -168,10 +174,9 @@ class CriticalPath:
             if self._walked:
                 self._backlog.foresee_nothing()
                 self._foreseen, self._tails, self._foreseen_s, self._walked = {}, {}, 0.0, 0
-        elif (
-            self._changes > tuning.walked_share * count
-            or self._pools.now - self._walked_at > tuning.walk_s * (count + tuning.walk_overhead)
-        ):
+        elif self._changes > max(
+            tuning.walked_share * count, tuning.least_repriced
+        ) or self._pools.now - self._walked_at > tuning.walk_s * (count + tuning.walk_overhead):
             self._walk()
 
     def _walk(self) -> None:

@@ -36,6 +36,8 @@ class Declining:
         if pools.now - sort.on_trial_since < self._tuning.trial_share * end_s and not sort.timed[sort.best]:
             return False
         if in_graph:
+            if self._is_tied(sort, pool) and self.waits_s()[sort.best] < self._tuning.prefetch_s:
+                return False
             tail_s = sort.queue[-urgent][0]
             if end_s > sort.least_s + self._path.may_lose_s(sort.least_s, tail_s):
                 return bool(end_s <= tie * (self.waits_s() + cost_s).min())
@@ -48,6 +50,13 @@ class Declining:
             if delay_s + tolled_s[pool.index] <= tie * tolled_s.min():
                 return True
         return end_s <= tie * self.end_by_waiting_s(sort, end_s / tie, self.waits_s(), pools.idle)
+
+    def _is_tied(self, sort: Sort, pool: Pool) -> bool:
+        """Whether handing its inputs to a core would cost their GPU more than running it."""
+        if not pool.is_cpu or self._pools.is_cpu[sort.best]:
+            return False
+        copy_s = sort.busy_s[pool.index] - sort.compute_s[pool.index]
+        return copy_s > sort.least_s and any(source.on_card for source in sort.work.sources)
 
     def waits_s(self) -> Vector:
         """By device, until a ready or opening lane is free."""

@@ -91,7 +91,6 @@ class Timing(NamedTuple):
     runs: int = 1
     cold: bool = False
     output_bytes: float = 0
-    longest_s: float = 0  # not used
 
 
 class Finished(NamedTuple):

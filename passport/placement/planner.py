@@ -31,7 +31,6 @@ from passport.placement.values import Value
 
 # What the lanes' side must know too.
 BATCH_S, GPU_BATCH_S, MOST_BATCHED = DEFAULT.batch_s, DEFAULT.gpu_batch_s, DEFAULT.most_batched
-RUNS_HELD, RUNS_AHEAD = {"cpu": DEFAULT.cpu_runs, "gpu": DEFAULT.gpu_runs}, DEFAULT.runs_ahead
 
 
 class Planner:
@@ -160,7 +159,7 @@ class Planner:
             return
         lane = pools.lane(run.lane)
         pool = lane.pool
-        for work, seconds, runs, cold, output_bytes, _ in event.timings:
+        for work, seconds, runs, cold, output_bytes in event.timings:
             self.estimator.observe(work, pool.index, seconds, runs, cold, output_bytes)
             self._exploring.earn(seconds * runs)
         if not any(run is held for held in lane.runs):
