@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray has no build for a later Python.
+PYTHON ?= python$(shell cat .python-version)
 # cuda12 or cuda13, as the NVIDIA driver says; empty without one.
 EXTRAS ?= $(shell timeout 60 nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: 12.*/cuda12/p; s/.*CUDA (UMD )?Version: 1[3-9].*/cuda13/p')
 BIN := .venv/bin

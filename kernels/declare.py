@@ -6,20 +6,18 @@ import marshal
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
-from passport.kernels.backend import Call, Kernel, Run
+from passport.kernels.backend import Kernel
 from passport.kernels.workloads import WORKLOADS, Workload
 from passport.model.classes import CLASSES, KernelClass, Problem, add_class, class_key
 from passport.model.errors import UsageError, unknown
 from passport.model.kernel import BUILT_IN_BACKENDS, USER_BACKEND, KernelSpec
 
-Bind = TypeVar("Bind", bound=Callable[[Call], Run])
-
 DECLARED: dict[str, dict[tuple[str, str, str], Kernel]] = defaultdict(dict)  # by backend
 
 
-def kernel(
+def kernel[Bind: Callable[[Call], Run]](
     op: str, name: str, *, backend: str = "cpu", parameters: object = None, **facts: Any
 ) -> Callable[[Bind], Bind]:
     """Add a kernel to a built-in backend, `cpu` or `cuda`. `facts` are the fields of KernelSpec.

@@ -4,14 +4,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from passport.model.errors import PassportError
 
 PATIENCE_S = 15.0
 _HANG = "the NVIDIA driver gave no answer"  # the store knows a hang by these words
 
-T = TypeVar("T")
 
 # By subject, the last call that missed its deadline. Until it returns, another would only strand a thread.
 _overdue: dict[str, Future[Any]] = {}
@@ -25,7 +24,7 @@ def is_hang(reason: str) -> bool:
     return _HANG in reason
 
 
-class DriverCall(Generic[T]):
+class DriverCall[T]:
     """Starts at once, in a thread that does not keep the program from ending."""
 
     def __init__(self, subject: str, function: Callable[[], T], patience_s: float | None = None) -> None:
@@ -48,7 +47,7 @@ class DriverCall(Generic[T]):
         raise DriverHangError(f"{_HANG} about {self._subject} in {self._patience_s:g} s")
 
 
-def _fulfil(answer: Future[T], function: Callable[[], T]) -> None:
+def _fulfil[T](answer: Future[T], function: Callable[[], T]) -> None:
     try:
         answer.set_result(function())
     except Exception as error:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pynvml as nvml
 
@@ -30,8 +30,6 @@ _BUSY_PERCENT = 10
 _NO_GPU = (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _PROC = Path("/proc")
-
-T = TypeVar("T")
 
 
 class Inventory(NamedTuple):
@@ -53,7 +51,7 @@ def _handle(device_id: str) -> Any:
     return nvml.nvmlDeviceGetHandleByUUID(device_id.partition("~")[0])
 
 
-def _about(device_id: str, question: Callable[[Any], T]) -> T | None:
+def _about[T](device_id: str, question: Callable[[Any], T]) -> T | None:
     """Put a question to a GPU's handle. None if the driver does not know that GPU."""
 
     def ask() -> T | None:

@@ -2,12 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class ByteLru(Generic[T]):
+class ByteLru[T]:
     """Drops what was used longest ago. The newest entry stays, however large it is."""
 
     def __init__(self, most_bytes: float) -> None:

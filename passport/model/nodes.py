@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from passport.model.errors import match_id
 from passport.model.records import Device, DeviceReport, Passport, Record
@@ -86,10 +86,7 @@ class Named(Protocol):
     def node(self) -> str: ...
 
 
-T = TypeVar("T", bound=Named)
-
-
-def find_device(name: str, devices: Iterable[T]) -> T:
+def find_device[T: Named](name: str, devices: Iterable[T]) -> T:
     """By its id, by a prefix of it that fits no other, or by its node's name: then the node's CPU."""
     by_id = {device.device_id: device for device in devices}
     on_node = [id_ for id_, device in by_id.items() if device.node == name]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -22,10 +22,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
-R = TypeVar("R", bound=Record)
-
-
-def record_of(kind: type[R], row: Mapping[str, Any]) -> R:
+def record_of[R: Record](kind: type[R], row: Mapping[str, Any]) -> R:
     """From a row that has other columns too."""
     return kind.model_validate({name: row[name] for name in kind.model_fields if row.get(name) is not None})
 

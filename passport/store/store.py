@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 
@@ -18,7 +18,6 @@ from passport.store.oracle import Entry, Oracle
 if TYPE_CHECKING:
     import pyarrow as pa
 
-T = TypeVar("T")
 Rows = tuple[list[str], list[tuple[Any, ...]]]  # column names, and rows
 _CATALOGUE_WORDS = {"show", "information_schema", "duckdb_views", "duckdb_columns", "pragma"}
 _MAY_WRITE = re.compile(rb'copy\b|"?(?:query|json_execute_serialized_sql|enable_\w+)"?(?=\s*[(/-])', re.I)
@@ -116,11 +115,11 @@ class Store:
         ids = {row["device_id"]: row for row in devices}
         return [ids[match_id(name, ids, "node or device", {row["node"] for row in devices})]]
 
-    def given_to(self, function: Callable[["Store"], T]) -> T:
+    def given_to[T](self, function: Callable[["Store"], T]) -> T:
         """`function(store)`. Asked of a cluster's head, it runs where the store is."""
         return function(self)
 
-    def read(self, reader: Callable[[Database], T], *, published_only: bool = False) -> T:
+    def read[T](self, reader: Callable[[Database], T], *, published_only: bool = False) -> T:
         """Call `reader` on a consistent view, and again if a file went away under it."""
         listing = Listing.take(self.folder)
         for _ in range(_ATTEMPTS):
@@ -138,7 +137,7 @@ class Store:
                 database.connection.close()
         raise StoreError(f"the store at {self.path} keeps changing under the query; try again")
 
-    def _query(self, query: str, parameters: Sequence[Any], fetch: Callable[[Any], T]) -> T:
+    def _query[T](self, query: str, parameters: Sequence[Any], fetch: Callable[[Any], T]) -> T:
         def run(database: Database) -> T:
             _check_read_only(query, database.connection.extract_statements(query))
             words = set(re.findall(r"\w+", query.lower()))
