@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from passport.kernels.backend import Kernel
+from passport.kernels.backend import Call, Kernel, Run
 from passport.kernels.workloads import WORKLOADS, Workload
 from passport.model.classes import CLASSES, KernelClass, Problem, add_class, class_key
 from passport.model.errors import UsageError, unknown

@@ -12,6 +12,7 @@ from typing import Any
 
 from passport.cluster.fleet import closing
 from passport.cluster.fleet.dispatcher import Dispatcher
+from passport.cluster.fleet.explaining import explain_call, explain_future
 from passport.cluster.fleet.future import TaskFuture
 from passport.cluster.fleet.lane_manager import Lane
 from passport.cluster.fleet.mapping import Feed, Results
@@ -23,9 +24,6 @@ from passport.cluster.runtime.connect import connect, head_address
 from passport.cluster.runtime.ray_internals import before_shutdown
 from passport.cluster.runtime.remote import Remote, fetch
 from passport.cluster.runtime.runtime_env import Environment
-from passport.cluster.tasks.shapes import largest_array
-from passport.cluster.tasks.values import INLINE_BYTES
-from passport.cost import Source
 from passport.model.errors import ClusterError, UsageError, unknown
 from passport.model.nodes import Node
 from passport.placement import Policy
@@ -130,18 +128,14 @@ class Fleet(Executor):
         if not self._feeds:
             _unfinished_maps.discard(self)
 
-    def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Verdict]:
+    def explain(self, fn: Callable[..., Any] | TaskFuture, /, *args: Any, **kwargs: Any) -> list[Verdict]:
         """Each device's compute, copy and queue time for this call as things stand, or why it is ruled out.
 
-        Nothing runs. Futures and ObjectRefs count only with a `size` that does not need them.
+        Nothing runs. Given the future of a task that has not ended, it also counts that task's readers.
         """
-        sizing, given = self._submission.task_for(fn).settings().sizing, (*args, *kwargs.values())
-        sizes = (getattr(value, "nbytes", 0) for value in given)
-        sources = tuple(Source(n) for n in sizes if isinstance(n, int) and n >= INLINE_BYTES)
-        work = sizing.work(sizing.declared(args, kwargs, False), largest_array(given))._replace(
-            sources=sources
-        )
-        return self._dispatcher.ask(lambda: self._dispatcher.parts.view.explain(work))
+        if isinstance(fn, TaskFuture):
+            return explain_future(self._dispatcher, fn)
+        return explain_call(self._dispatcher, self._submission.task_for(fn).settings().sizing, args, kwargs)
 
     def warm(self, timeout_s: float = 60) -> None:
         """Start every lane now rather than when tasks first need it, and wait for those that Ray grants."""

@@ -81,7 +81,7 @@ class Parts:
         services = Services(
             self._find, self._save, self._run_on_ray, self._stop, self._free, self._forget, self._consider
         )
-        forecasts = Forecasts()
+        self.forecasts = forecasts = Forecasts()
         self.driver = driver = GraphDriver(self.graph, forecasts, post, tell, self.helper, services)
         self.cards = cards = Cards(post, driver.report)
 

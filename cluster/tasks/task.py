@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from ray.remote_function import RemoteFunction
 
+from passport.cluster.tasks.annotations import make_readable
 from passport.cluster.tasks.messages import Program
 from passport.cluster.tasks.shipping import Shipper, digest_of
 from passport.cluster.tasks.sizing import Size, Sizing, identify
@@ -125,7 +126,7 @@ class Task:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_local": [], "_shipped_setup": [], "_settings": None}
+        return vars(self) | {"_local": [], "_shipped_setup": [], "_settings": None, "__annotate__": None}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -230,6 +231,7 @@ def _check_body(function: Any) -> None:
 
 def _size_of_method(size: Callable[..., float], instance: Any, /, *args: Any, **kwargs: Any) -> float:
     """A size function may take `self` or leave it out, as `len` must."""
+    make_readable(size)
     try:
         inspect.signature(size).bind(instance, *args, **kwargs)
     except (TypeError, ValueError):

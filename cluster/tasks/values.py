@@ -12,13 +12,14 @@ import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, ForwardRef, NamedTuple
 
 import numpy as np
 import ray
 from ray import cloudpickle
 from ray.actor import ActorHandle
 
+from passport.cluster.tasks.annotations import make_readable
 from passport.cluster.tasks.shapes import Largest, largest_array
 
 INLINE_BYTES = 100 * 1024  # as in Ray: anything larger goes through the object store
@@ -176,7 +177,10 @@ class Packer(cloudpickle.CloudPickler):
         if self._to_host and (moved := self._to_host(value)) is not None:
             self.moved.add(id(moved))
             return self.beside(moved) if type(moved) is np.ndarray else (_same, (moved,))
+        if type(value) is ForwardRef:  # an annotation, which holds all its module's globals
+            return ForwardRef, (value.__forward_arg__,)
         self._has_objects = True
+        make_readable(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
             self._has_classes = True

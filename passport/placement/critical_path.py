@@ -168,15 +168,17 @@ class CriticalPath:
 
     # The walk
 
-    def update(self) -> None:
+    def update(self, at_once: bool = False) -> None:
         tuning, count = self._tuning, self._walked + self._backlog.total
         if not self._foreseen:
             if self._walked:
                 self._backlog.foresee_nothing()
                 self._foreseen, self._tails, self._foreseen_s, self._walked = {}, {}, 0.0, 0
-        elif self._changes > max(
-            tuning.walked_share * count, tuning.least_repriced
-        ) or self._pools.now - self._walked_at > tuning.walk_s * (count + tuning.walk_overhead):
+        elif (
+            at_once
+            or self._changes > max(tuning.walked_share * count, tuning.least_repriced)
+            or self._pools.now - self._walked_at > tuning.walk_s * (count + tuning.walk_overhead)
+        ):
             self._walk()
 
     def _walk(self) -> None:

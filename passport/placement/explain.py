@@ -39,6 +39,8 @@ def explain(planner: Planner, work: Work, task: Value | None = None) -> list[Ver
     """Every device, the earliest finish first. With a `task` of the graph, its readers count too."""
     if not planner.pools.all:
         return []
+    if task and task.readers:
+        planner.path.update(at_once=True)
     work, tail_s = planner.path.review(task, work)
     estimate, reasons = planner.estimator.estimate(work), planner.eligibility.exclusions(work)
     queues_s, verdicts = _queue_s(planner, tail_s), []

@@ -84,6 +84,22 @@ class TestOneFleet:
             readers = [fleet.submit(spoil, first) for _ in range(3)]
             assert [future.result(30).array[0] for future in (first, *readers)] == [1, 2, 2, 2]
 
+    def test_explain_counts_the_tasks_that_wait(self, fleet):
+        chain(fleet, 0, [None] * 8)[-1].result(60)
+        gate = fleet.submit(time.sleep, 2)
+        futures = chain(fleet, fleet.submit(lambda _: 0, gate), [None] * 20)
+        first, late, last = (fleet.explain(futures[n])[0] for n in (0, 15, 19))
+        assert first.tail_s > 3 * late.tail_s > 0 == last.tail_s
+        assert futures[-1].result(60) == 20
+        with pytest.raises(passport.PassportError, match="has ended"):
+            fleet.explain(futures[0])
+
+    def test_explain_counts_moving_a_future_s_result(self, fleet):
+        made = fleet.submit(np.ones, 2**22)
+        made.exception(60)
+        copies_s = {v.node: v.copy_s for v in fleet.explain(np.sum, made) if v.consumes}
+        assert copies_s.pop(made.placement.node) + 0.01 < copies_s.popitem()[1]
+
     def test_a_dropped_future_still_runs_and_calls_back(self, fleet):
         called = threading.Event()
         first = fleet.submit(step, 0, "slow")

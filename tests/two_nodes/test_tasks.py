@@ -1,10 +1,12 @@
 """What tasks may ask for and be given."""
 
 import ctypes
+import dataclasses
 import os
 import subprocess
 import sys
 import time
+import typing
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
@@ -99,6 +101,26 @@ class TestOneFleet:
         ):
             with pytest.raises(PlacementError, match=cause):
                 fleet.submit(task.options(**options), 1)
+
+    def test_annotations_may_name_what_is_not_imported(self, fleet):
+        @dataclasses.dataclass
+        class Box:
+            content: cupy.ndarray  # noqa: F821
+
+            def size(self, x: cupy.ndarray):  # noqa: F821
+                return 1
+
+            @passport.task(size=size)
+            def add(self, x: cupy.ndarray):  # noqa: F821
+                return Box(self.content + x)
+
+        class Pair(typing.NamedTuple):
+            left: cupy.ndarray  # noqa: F821
+
+        def double(pair: cupy.ndarray) -> cupy.ndarray:  # noqa: F821
+            return 2 * pair.left
+
+        assert fleet.submit(Box(1).add, fleet.submit(double, Pair(2))).result(60) == Box(5)
 
     def test_explain_names_every_device(self, fleet):
         verdicts = fleet.explain(passport.task("dense_linear")(abs), np.ones((2048, 2048), np.float32))
