@@ -71,6 +71,16 @@ MIXES = {
         scan: (10**5, 6 * 10**6),
         pairs: (1000, 2000, 4500),
     },
+    # Held out: nothing is profiled or tuned on this one.
+    "unseen": {
+        gemm: (400, 2500),
+        fft: (3 * 2**16, 3 * 2**20),
+        total: (3 * 10**7,),
+        axpb: (4 * 10**5, 12 * 10**6),
+        stencil: (2 * 10**6, 15 * 10**6),
+        scan: (3 * 10**6,),
+        pairs: (600, 2500),
+    },
 }
 
 
