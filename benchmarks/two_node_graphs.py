@@ -1,8 +1,9 @@
 """Task graphs on two real Ray nodes of one core each, on this machine.
 
-python -m benchmarks.two_node_graphs [unlike] [pairs] [many]
+python -m benchmarks.two_node_graphs [unlike] [longer] [pairs] [many]
 
-unlike: the head has an old instruction set. pairs: large results must not spill. many: 100,000 tasks.
+unlike: the head has an old instruction set. longer: the same, with fewer tasks of eight times the work.
+pairs: large results must not spill. many: 100,000 tasks.
 """
 
 import sys
@@ -33,7 +34,7 @@ def score(a):
     return float(a.sum()) + branchy(STEPS, 0) / STEPS
 
 
-def pipelines(submit, count=24):
+def pipelines(submit, count):
     return [
         submit(
             graph_shapes.add_up,
@@ -47,13 +48,13 @@ def tile(i, j):
     return a + a.T + 200 * np.eye(SIDE, dtype=np.float32) if i == j else a
 
 
-def cholesky(submit, count=6):
+def cholesky(submit, count):
     return graph_shapes.cholesky(
         submit, [submit(tile, i, j) for i in range(count) for j in range(i + 1)], count
     )
 
 
-def unlike(nodes):
+def unlike(nodes, counts=(24, 6)):
     import ray
 
     import passport
@@ -66,8 +67,9 @@ def unlike(nodes):
         return (remote.get(body) or remote.setdefault(body, ray.remote(body))).remote(*args)
 
     with passport.Fleet() as fleet, dask_workers(nodes) as dask:
-        for graph in (pipelines, cholesky):
-            print(graph.__name__)
+        for build, count in zip((pipelines, cholesky), counts, strict=True):
+            print(build.__name__)
+            graph = partial(build, count=count)
             expected = graph(lambda body, *args: body(*args))
 
             def checked(submit, read, graph=graph, expected=expected):
@@ -91,6 +93,12 @@ def unlike(nodes):
             times = harness.side_by_side(contenders)
             harness.at_least("over Ray tasks", times["Ray tasks"] / times["Passport"], 2)
             harness.at_least("over Dask", times["Dask"] / times["Passport"], 1.35)
+
+
+def longer(nodes):
+    global SIDE, STEPS
+    SIDE, STEPS = 2 * SIDE, 8 * STEPS
+    unlike(nodes, (10, 4))
 
 
 def pairs(nodes):
@@ -152,7 +160,7 @@ if __name__ == "__main__":
     harness.start()
     import passport
 
-    for case in sys.argv[1:] or ("unlike", "pairs", "many"):
+    for case in sys.argv[1:] or ("unlike", "longer", "pairs", "many"):
         print(f"\n{case}")
         nodes = {"old": OLD_ISA, "new": {}}
         with Cluster() as cluster:
@@ -160,4 +168,4 @@ if __name__ == "__main__":
                 cluster.add(name, "--object-store-memory=1000000000", cores=[core], env=environment)
             cluster.connect()
             passport.sweep("quick")
-            {"unlike": unlike, "pairs": pairs, "many": many}[case](nodes)
+            {"unlike": unlike, "longer": longer, "pairs": pairs, "many": many}[case](nodes)

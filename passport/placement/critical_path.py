@@ -48,7 +48,8 @@ class CriticalPath:
         self._foreseen_s = 0.0  # the fleet's time for all that is foreseen
         self._held: tuple[Hashable, float] = None, 0.0  # as of when, and the same for what lanes hold
         self._changes = 0.0  # since the last walk
-        self._walked_at = -math.inf
+        self._walked_at = self._grew_at = -math.inf
+        self._rest_s = 0.0  # until the next walk, if the graph stays as it is
         self._walked = 0
 
     @property
@@ -177,7 +178,8 @@ class CriticalPath:
         elif (
             at_once
             or self._changes > max(tuning.walked_share * count, tuning.least_repriced)
-            or self._pools.now - self._walked_at > tuning.walk_s * (count + tuning.walk_overhead)
+            or self._pools.now - self._walked_at
+            > max(tuning.walk_s * (count + tuning.walk_overhead), 0 if self._changes else self._rest_s)
         ):
             self._walk()
 
@@ -204,6 +206,9 @@ class CriticalPath:
                 self.started(run, end, self.tail_s(run.tickets[-run.ahead]))
                 end -= run.predicted_s * len(run.tickets)
         self._price(counts, loads_s)
+        if self._changes:
+            self._grew_at = self._pools.now
+        self._rest_s = self._tuning.rest_share * min(self._pools.now - self._grew_at, self.remaining_s())
         self._changes, self._walked, self._walked_at = 0, len(foreseen) + 1, self._pools.now
 
     def _weigh(self, kind: _Kind) -> Vector:

@@ -10,6 +10,7 @@ from passport.cost.estimator import Vector
 
 _SHARPNESS = (2, 4, 8, 16, 32)
 _STEPS = 8
+_LEVEL = 0.01  # ends closer than this count as level
 
 
 def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> Vector:
@@ -31,8 +32,11 @@ def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> V
             priced = logs + level
             shares = np.exp(sharpness * (priced.min(axis=1, keepdims=True) - priced)) * lanes
             ends_s = (counts / shares.sum(axis=1)) @ (shares * finite_s) / lanes
-            excess = np.log(ends_s + 1e-300) - np.log(np.average(ends_s, weights=lanes * np.exp(level)))
-            level += np.clip(excess / sharpness, -1, 1)
+            weights = lanes * np.exp(level)
+            excess = np.log(ends_s + 1e-300) - np.log(ends_s @ weights / weights.sum())
+            if abs(excess).max() < _LEVEL:
+                break
+            level += (excess / sharpness).clip(-1, 1)
     balanced = np.ones_like(prices)
     balanced[used] = np.exp(np.maximum(level - level.max(), -12))
     return balanced

@@ -39,6 +39,7 @@ class Tuning:
     walk_s: float = 100e-6  # between walks, for each task: a walk then takes a few percent of the time
     walk_overhead: int = 300  # tasks: balancing the prices costs as much as walking so many
     walked_share: float = 0.5  # or once this share of the tasks is new, which keeps the total cost linear
+    rest_share: float = 0.3  # of its age or its time left, between walks of a graph that does not grow
 
     # Streams.
     stream_ends_after: int = 16  # runs that finish with no arrival between them

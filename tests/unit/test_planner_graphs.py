@@ -120,6 +120,13 @@ def test_a_growing_chain_is_walked_in_linear_time(monkeypatch):
     assert planner.path.tail_s(chain[0]) == pytest.approx(10, rel=0.05)
 
 
+def test_a_graph_that_does_not_grow_is_seldom_walked(monkeypatch):
+    walked, walk = [], CriticalPath._walk
+    monkeypatch.setattr(CriticalPath, "_walk", lambda path: (walked.append(path.foreseen), walk(path)))
+    play([Device("x", 1, {"a": 0.05})], chains(1, ["a"] * 200, 8, given=False))
+    assert len(walked) < 50
+
+
 def test_a_task_with_no_size_yet_is_taken_to_be_like_the_last_of_its_function():
     planner, first = planner_with([device("x", {"a": 1})], None, []), Value()
     second, sized = reader_of(first), Work("f", size=50)
