@@ -154,6 +154,7 @@ def scenarios(folder):
         "a GPU on another node": partial(
             made_up_graph, shapes.APART, chains(4, ["load", "sum"], 64 * MB, False)
         ),
+        "Cholesky on a GPU and cores": partial(made_up_graph, shapes.TILES, graphs.cholesky(12, 32 * MB)),
         "bytes stored by pairs": pairs,
         "tasks of 20 µs on cores": partial(alike, "cpu", 4, 20e-6, 5000),
         "tasks of 5 ms on cores": partial(alike, "cpu", 4, 5e-3, 400),

@@ -37,4 +37,4 @@ def test_commands(swept, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_pipeline_example(unlike, swept):
-    assert "The same answer" in python(unlike, ROOT / "examples/pipeline.py", "1")
+    assert "The same answer" in python(unlike, ROOT / "examples/pipeline.py", "3", "256")
