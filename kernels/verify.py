@@ -31,7 +31,7 @@ class Reference:
         self._file = _file_of(problem) if self._workload.remembered else None
         self._recalled: list[Piece] = []
         if self._file:
-            with contextlib.suppress(OSError, ValueError, EOFError):
+            with contextlib.suppress(Exception):  # NumPy raises many kinds for a damaged file
                 self._recalled = _cut(np.load(self._file).reshape(self._workload.output(problem)))
         self._computed = None if self._recalled else self._compute()
 

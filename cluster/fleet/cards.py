@@ -40,7 +40,7 @@ class _Exports:
 class _Reading:
     """Of one function's results."""
 
-    unread: OrderedDict[OnCard, "weakref.ref[Value]"] = field(default_factory=OrderedDict)
+    unread: OrderedDict[int, "weakref.ref[Value]"] = field(default_factory=OrderedDict)  # by serial
     credit: int = 0
 
 
@@ -119,7 +119,7 @@ class Cards:
         if card_of(value):
             reading = self._readings.setdefault(value.name, _Reading())
             if not value.readers:
-                reading.unread[value.data] = weakref.ref(value)
+                reading.unread[value.serial] = weakref.ref(value)
                 self._read_ahead(reading)
 
     def note_read(self, value: Value) -> None:
@@ -131,12 +131,12 @@ class Cards:
 
     def forget(self, value: Value) -> None:
         """The caller has dropped its future."""
-        if card_of(value) and (reading := self._readings.get(value.name)):
-            reading.unread.pop(value.data, None)
+        if reading := self._readings.get(value.name):
+            reading.unread.pop(value.serial, None)
 
     def _read_ahead(self, reading: _Reading) -> None:
         while reading.credit and reading.unread:
-            data, ref = reading.unread.popitem(last=False)
-            if (value := ref()) and value.data is data and not value.readers and data.waiters is None:
+            value = reading.unread.popitem(last=False)[1]()
+            if value and card_of(value) and not value.readers and value.data.waiters is None:
                 reading.credit -= 1
                 self._report(g.Wanted(value))

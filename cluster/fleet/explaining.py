@@ -5,6 +5,7 @@ from typing import Any
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.future import TaskFuture
+from passport.cluster.fleet.stand_ins import likeness, size_of
 from passport.cluster.tasks.shapes import largest_array, largest_of
 from passport.cluster.tasks.sizing import Sizing
 from passport.cluster.tasks.values import INLINE_BYTES
@@ -20,10 +21,14 @@ def explain_call(
     given, forecasts = (*args, *kwargs.values()), dispatcher.parts.forecasts
     task = Value(inputs=tuple({_own(dispatcher, v): None for v in given if isinstance(v, TaskFuture)}))
     expected = dispatcher.ask(lambda: [forecasts.result(value) for value in task.inputs])
+    known = dispatcher.ask(lambda: {value: likeness(value) for value in task.inputs})
+    args = tuple(known[v.value] if isinstance(v, TaskFuture) else v for v in args)
+    kwargs = {k: known[v.value] if isinstance(v, TaskFuture) else v for k, v in kwargs.items()}
+    size = size_of(sizing, args, kwargs) if known else sizing.declared(args, kwargs, False)
     largest = largest_of([largest_array(given), *(result.largest for result in expected if result)])
     sizes = (getattr(value, "nbytes", 0) for value in given)
     sources = tuple(Source(n) for n in sizes if isinstance(n, int) and n >= INLINE_BYTES)
-    work = sizing.work(sizing.declared(args, kwargs, False), largest)._replace(sources=sources)
+    work = sizing.work(size, largest)._replace(sources=sources)
     return dispatcher.ask(lambda: _verdicts(dispatcher, work, task))
 
 

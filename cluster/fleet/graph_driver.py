@@ -8,10 +8,9 @@ from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.future import Placement, TaskFuture
 from passport.cluster.fleet.job import Job
 from passport.cluster.fleet.settlement import Settlement
+from passport.cluster.fleet.stand_ins import likeness, work_of
 from passport.cluster.fleet.threads import Post, Worker, log
-from passport.cluster.tasks.shapes import largest_of
-from passport.cluster.tasks.sizing import is_size
-from passport.cluster.tasks.values import INLINE_BYTES, Packed
+from passport.cluster.tasks.values import INLINE_BYTES
 from passport.cost import Work
 from passport.placement import graph_messages as g
 from passport.placement import messages as m
@@ -137,11 +136,13 @@ class GraphDriver:
         elif job.work is not None and not job.guessed:
             self._queue(task, job.work)
         else:
-            args, kwargs = job.arguments(lambda value: value.facts.outline if value.facts else value.data)
+            args, kwargs = job.arguments(likeness)
             if callable(job.settings.sizing.size):
-                self._helper.add(lambda: self._post(self._sized, task, _work_of(job, args, kwargs)))
+                self._helper.add(
+                    lambda: self._post(self._sized, task, work_of(job.settings.sizing, args, kwargs))
+                )
             else:
-                self._sized(task, _work_of(job, args, kwargs))
+                self._sized(task, work_of(job.settings.sizing, args, kwargs))
 
     def _sized(self, task: Value, work: Work | BaseException) -> None:
         if isinstance(work, BaseException):
@@ -178,24 +179,3 @@ class GraphDriver:
         if work[:2] not in self._cpu_only:
             self._cpu_only.add(work[:2])
             log.warning("%s runs on CPUs from now on, as it failed on a GPU: %s", work.function, why)
-
-
-def _work_of(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work | BaseException:
-    """From small values, and the outlines of large ones."""
-
-    def opened(value: Any) -> Any:
-        return value.open() if type(value) is Packed else value
-
-    sizing, size = job.settings.sizing, job.settings.sizing.size
-    if callable(size):
-        try:
-            size = sizing.declared(tuple(map(opened, args)), {k: opened(v) for k, v in kwargs.items()}, False)
-        except BaseException:  # a value that the caller cannot open is still fine for a lane
-            size = None
-        size = size if is_size(size) else None  # a stand-in holds zeros
-    try:
-        return sizing.work(
-            size, largest_of(v.largest for v in (*args, *kwargs.values()) if type(v) is Packed)
-        )
-    except Exception as error:
-        return error

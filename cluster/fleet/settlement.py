@@ -57,6 +57,8 @@ class Settlement:
     def publish(self, value: Value) -> None:
         future, facts = self._find(value), value.facts
         data = InStore(None if facts.on_card else value.data, facts.size_bytes) if facts else value.data
+        if value.state is State.FAILED:  # its error's traceback may come to hold the future
+            self._watched.pop(value, None)
         if value not in self._unsettled:
             if future and type(future.data) is InStore:
                 future.publish(data if value.error is None else Lost(value.error))
@@ -92,5 +94,5 @@ class Settlement:
         self._watched[value] = weakref.ref(future, dropped)
 
     def _dropped(self, value: Value) -> None:
-        del self._watched[value]
+        self._watched.pop(value, None)
         self._on_dropped(value)

@@ -162,7 +162,7 @@ class CpuLane:
             def own(array: Any) -> Any:
                 return array if id(array) in packer.moved else copied(array)
 
-            packed = packed._replace(parts=tuple(packed.converted(own, own)))
+            packed = packed.with_own(packed.converted(own, own))
             value = packed.open(packed.parts)
             if has_slot:
                 progress.large[index] = packed._replace(parts=tuple(packed.converted(read_only, read_only)))

@@ -42,8 +42,8 @@ class GpuResults:
         packed = Packer(to_host=self._to_host, staying=staying).pack(value)
         if packed.refs:  # the Fleet must see them, to take them over
             return None
-        parts = tuple(packed.converted(copied, copied))
-        return packed._replace(parts=parts, size_bytes=packed.size_bytes + size_bytes)
+        packed = packed.with_own(packed.converted(copied, copied))
+        return packed._replace(size_bytes=packed.size_bytes + size_bytes)
 
     def secure(self, packed: Packed) -> Packed:
         """Copy those arrays that something else can still write to, such as a buffer from `setup`.

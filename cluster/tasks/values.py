@@ -10,9 +10,10 @@ import io
 import operator
 import pickle
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, ForwardRef, NamedTuple
+from functools import partial
+from typing import Any, ForwardRef, NamedTuple, TypeAliasType
 
 import numpy as np
 import ray
@@ -63,11 +64,13 @@ class Packed(NamedTuple):
 
     def frozen(self) -> "Packed":
         """Safe from later writes to the value's arrays."""
-        if not self.parts:
+        if not self.parts and not self.buffers:
             return self
-        return self._replace(
-            parts=tuple(pickle.dumps(part, 5) if type(part) is np.ndarray else part for part in self.parts)
-        )
+        return self.with_own(pickle.dumps(p, 5) if type(p) is np.ndarray else p for p in self.parts)
+
+    def with_own(self, parts: Iterable[Any]) -> "Packed":
+        """With those parts, and with read-only copies of its buffers."""
+        return self._replace(parts=tuple(parts), buffers=tuple(read_only(b.copy()) for b in self.buffers))
 
     @property
     def refs(self) -> list[Any]:
@@ -179,6 +182,11 @@ class Packer(cloudpickle.CloudPickler):
             return self.beside(moved) if type(moved) is np.ndarray else (_same, (moved,))
         if type(value) is ForwardRef:  # an annotation, which holds all its module's globals
             return ForwardRef, (value.__forward_arg__,)
+        if type(value) is TypeAliasType and value.__module__ == "__main__":  # it would be pickled by name
+            return partial(TypeAliasType, type_params=value.__type_params__), (
+                value.__name__,
+                value.__value__,
+            )
         self._has_objects = True
         make_readable(value)
         reduced = super().reducer_override(value)

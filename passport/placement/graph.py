@@ -9,11 +9,10 @@ from typing import Any
 
 from passport.model.errors import TaskLostError
 from passport.placement import graph_messages as g
+from passport.placement.lineage import keeps_too_much, weigh
 from passport.placement.values import Host, State, Value
 
 FOREIGN, WAITING, ACTIVE, DONE, DROPPED, FAILED = State
-# A value is saved once the means to make it again weigh this many times more than itself.
-_MOST_KEPT, _LEAST_SAVED_BYTES = 4, 2**20
 
 
 class Graph:
@@ -81,14 +80,14 @@ class Graph:
 
     def _sent(self, tasks: Sequence[Value]) -> None:
         for task in tasks:
-            task.state, task.kept_bytes = ACTIVE, task.job_bytes
+            task.state, task.kept_bytes, task.path_bytes = ACTIVE, task.job_bytes, task.job_bytes
             task.may_stay = not task.faults and task.retries > 0
             if task.inputs:
-                task.kept_bytes = _weigh(task)
+                weigh(task)
                 # Decided now, since its reader may have written to it before the graph hears that it is made.
                 like_bytes = max(value.facts.size_bytes if value.facts else 0 for value in task.inputs)
-                if task.kept_bytes > max(_MOST_KEPT * like_bytes, _LEAST_SAVED_BYTES, self._spare_bytes):
-                    task.may_stay, task.kept_bytes = False, like_bytes
+                if keeps_too_much(task, like_bytes, self._spare_bytes):
+                    task.may_stay, task.kept_bytes, task.path_bytes = False, like_bytes, like_bytes
 
     def _made(
         self, value: Value, data: Any, facts: Any, node_id: str | None, inline_bytes: int, card: Hashable
@@ -270,15 +269,16 @@ class Graph:
             value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
             value.host.values[value] = None
         if value.host and value.faults < value.retries:
-            value.kept_bytes = _weigh(value)
+            weigh(value)
         else:
             self._forget_job(value)
 
     def _save_if_unsafe(self, value: Value) -> None:
         if (host := value.host) and value.facts:
-            most_bytes = max(_MOST_KEPT * value.facts.size_bytes, _LEAST_SAVED_BYTES)
             node = self._hosts.get(host.node_id)
-            if (node and node.draining) or (value.kept_bytes > most_bytes and not host.is_card):
+            if (node and node.draining) or (
+                not host.is_card and keeps_too_much(value, value.facts.size_bytes)
+            ):
                 self._save(value)
 
     def _lose_from_card(self, value: Value) -> None:
@@ -326,7 +326,7 @@ class Graph:
         if value not in self._saving and not value.host.lost:
             self._saving[value] = None
             if not value.host.is_card:
-                value.kept_bytes = value.facts.size_bytes
+                value.kept_bytes = value.path_bytes = value.facts.size_bytes
             self._out.append(g.Save(value, value.data))
 
     def _leave_host(self, value: Value) -> None:
@@ -362,12 +362,3 @@ class Graph:
                 assert value.facts.on_card == host.is_card and (value.job is not None or not host.is_card)
                 assert value.held or value.readers or value in self._saving
         assert all(value.state is DONE and value.host and not value.host.lost for value in self._saving)
-
-
-def _weigh(task: Value) -> float:
-    """What it costs to be able to run it again. An input's cost is shared among its readers."""
-    shares = (
-        value.kept_bytes / max(value.facts.uses if value.facts else len(value.readers), 1)
-        for value in task.inputs
-    )
-    return task.job_bytes + sum(shares)

@@ -41,6 +41,15 @@ class Opening:
             while pool.profile.state not in UNUSABLE and self.may_open(pool):
                 self.open(pool)
 
+    def note_waiting(self, seconds: float) -> None:
+        """A busy lane may always seem about to be free, and yet go to other tasks each time."""
+        backlog, pools = self._backlog, self._pools
+        if backlog.total and pools.openable:
+            cost_s = backlog.cost_s[list(backlog.waiting)]
+            suits = (cost_s < self._tuning.suited * cost_s.min(axis=1, keepdims=True)).any(axis=0)
+            for index in np.flatnonzero(suits & (pools.idle + pools.opening == 0)).tolist():
+                pools.all[index].forgone_s += seconds * self.may_open(pools.all[index])
+
     def open_needed(self) -> None:
         while self._pools.openable and (pool := self._needed()):
             self.open(pool)
@@ -50,7 +59,7 @@ class Opening:
         entry_s = np.full(len(pools.all), np.inf)
         for pool in filter(self.may_open, pools.openable):
             saved_s = pool.forgone_s * tuning.remembers_forgone
-            entry_s[pool.index] = max(tuning.opening_share * pools.open_s[pool.index] - saved_s, 0)
+            entry_s[pool.index] = tuning.opening_share * pools.open_s[pool.index] - saved_s
         rows = np.fromiter(backlog.waiting, int)
         ends_s = backlog.cost_s[rows] + entry_s
         best, least_s = ends_s.argmin(axis=1), ends_s.min(axis=1)

@@ -67,6 +67,7 @@ class Planner:
 
     def handle(self, events: Iterable[m.Event], now: float) -> list[m.Instruction]:
         """Also call it with no events now and then: waiting changes what is best."""
+        self._opening.note_waiting(now - self.pools.now)
         self.pools.now = now
         for event in events:
             self._HANDLERS[type(event)](self, event)

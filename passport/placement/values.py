@@ -62,5 +62,6 @@ class Value:
     missing: int = 0  # while WAITING: at least 1, and at most the number of its inputs that are not DONE
     faults: int = 0
     kept_bytes: float = 0  # what it costs to be able to have it again: its own size, or its job and inputs
+    path_bytes: float = 0  # the same along the heaviest path of jobs, which other readers do not lessen
     serial: int = 0  # in the order of submission
     may_stay: bool = False  # once sent: its value may lie on a card alone

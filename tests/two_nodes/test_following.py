@@ -1,13 +1,17 @@
 """Tasks that are sent to a lane before their inputs exist."""
 
+import contextlib
+import gc
 import os
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import passport
@@ -100,6 +104,32 @@ class TestOneFleet:
         copies_s = {v.node: v.copy_s for v in fleet.explain(np.sum, made) if v.consumes}
         assert copies_s.pop(made.placement.node) + 0.01 < copies_s.popitem()[1]
 
+    def test_explain_sizes_a_future_as_its_value(self, fleet):
+        task, number = passport.task("dense_linear", size=lambda n: n)(abs), fleet.submit(abs, 2048)
+        number.result(60)
+        assert fleet.explain(task, number)[0].compute_s == fleet.explain(task, 2048)[0].compute_s
+
+    def test_a_reused_buffer_of_another_library_is_copied(self, fleet):
+        @passport.task(setup=lambda device: np.zeros(20_000))
+        def fill(scratch, number):
+            scratch[:] = number
+            return pa.array(scratch)
+
+        for _ in range(4):
+            assert [array[0].as_py() for array in fleet.map(fill, range(24))] == list(range(24))
+
+    def test_an_error_that_was_passed_on_keeps_no_frame_alive(self, fleet):
+        def request():
+            frames.add(local := threading.Event())
+            failed = fleet.submit(step, fleet.submit(time.sleep, 0.1), "raise")
+            with contextlib.suppress(KeyError):
+                fleet.submit(step, failed).result(60)
+            assert not local.is_set()
+
+        frames = weakref.WeakSet()
+        request()
+        eventually(lambda: gc.collect() >= 0 and not frames, 5)
+
     def test_a_dropped_future_still_runs_and_calls_back(self, fleet):
         called = threading.Event()
         first = fleet.submit(step, 0, "slow")
@@ -123,3 +153,12 @@ class TestOneFleet:
                 live.pop(0)
         for future, right in live:
             np.testing.assert_array_equal(future.result(60), right)
+
+
+def test_a_chain_does_not_keep_other_lanes_closed(swept):
+    with passport.Fleet() as fleet:
+        chain(fleet, 0, [None] * 8)[-1].result(60)
+        futures = chain(fleet, 0, [None] * 10_000)
+        futures[100].result(60)
+        assert fleet.submit(abs, -1).result(60) == 1 and not futures[7000].done()
+        fleet.shutdown(cancel_futures=True)

@@ -168,6 +168,21 @@ def test_the_inputs_that_a_chain_has_consumed_are_let_go():
     assert world.read(last) == 100 and len(world.runs) <= 107
 
 
+@pytest.mark.parametrize("on_card", [False, True])
+def test_a_second_reader_of_each_step_does_not_keep_them(on_card):
+    world, inputs = World("a", spare_bytes=20 * MB), weakref.WeakSet()
+    last = world.submit(0)
+    for _ in range(100):
+        inputs.add(extra := given(MB))
+        before, side, last = last, world.submit(0, last), world.submit(0, last, extra)
+        world.release(before)
+        while world.ready or world.saves:
+            world.save() if world.saves else world.run_on_card() if on_card else world.run("a")
+        world.release(side)
+    gc.collect()
+    assert len(inputs) <= 22 and world.read(last) == 100
+
+
 def test_a_draining_node_loses_nothing():
     world = World("a")
     early, late = world.submit(1, retries=0), world.submit(2, retries=0)

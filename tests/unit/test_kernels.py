@@ -32,7 +32,12 @@ def test_kernels_that_write_past_the_cache_are_right():
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda file: np.save(file, np.ones(1)), lambda file: file.write_bytes(b"")]
+    "damage",
+    [
+        lambda file: np.save(file, np.ones(1)),
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(file.read_bytes()[:10].ljust(200, b"\0")),  # as after a power cut
+    ],
 )
 def test_a_damaged_reference_on_disk_blames_no_device(damage):
     pairs = panel({"class": "all_pairs", "sizes": [101]}, siblings=False)

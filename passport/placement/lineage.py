@@ -1,0 +1,25 @@
+"""What it costs to keep the tasks and arguments that could make a value again."""
+
+from passport.placement.values import Value
+
+# A value is saved once the means to make it again weigh this many times more than itself.
+_MOST_KEPT, _LEAST_SAVED_BYTES = 4, 2**20
+
+
+def weigh(task: Value) -> None:
+    """An input's cost is shared among its readers. Some keep nothing, so the heaviest path counts too."""
+    task.kept_bytes = task.path_bytes = task.job_bytes
+    heaviest_bytes = 0.0
+    for value in task.inputs:
+        share = value.kept_bytes / max(value.facts.uses if value.facts else len(value.readers), 1)
+        task.kept_bytes += share
+        if value.job is None:
+            task.path_bytes += share
+        else:
+            heaviest_bytes = max(heaviest_bytes, value.path_bytes)
+    task.path_bytes += heaviest_bytes
+
+
+def keeps_too_much(value: Value, size_bytes: float, spare_bytes: float = 0) -> bool:
+    most_bytes = max(_MOST_KEPT * size_bytes, _LEAST_SAVED_BYTES, spare_bytes)
+    return max(value.kept_bytes, value.path_bytes) > most_bytes
