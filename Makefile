@@ -4,6 +4,7 @@ PYTHON ?= python$(shell cat .python-version)
 EXTRAS ?= $(shell timeout 60 nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: 12.*/cuda12/p; s/.*CUDA (UMD )?Version: 1[3-9].*/cuda13/p')
 BIN := .venv/bin
 OLDEST := .venv/oldest
+MARKS := not slow
 comma := ,
 
 .PHONY: sweep test test-slow test-oldest lint dev oldest
@@ -14,13 +15,13 @@ sweep: .venv/installed-run$(EXTRAS)
 # Tests of faults mostly wait, so the unit tests run beside them. Those that compare speeds run alone.
 test: dev
 	$(MAKE) --no-print-directory -j2 test-unit test-cluster
-	$(BIN)/python -m pytest -q -m 'not slow' tests/two_nodes tests/gpu
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/gpu
 
 test-%:
-	$(BIN)/python -m pytest -q -m 'not slow' tests/$*
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/$*
 
 test-slow: dev
-	$(BIN)/python -m pytest -q -m slow
+	$(MAKE) --no-print-directory test MARKS=slow
 
 # A sweep, queries and a Fleet, with every dependency at its floor in pyproject.toml.
 test-oldest: oldest

@@ -1,10 +1,7 @@
 """CPython's own cases for every executor, on a Fleet. test_cpython.py runs this in a process of its own."""
 
-import sys
 import unittest
 from importlib import import_module
-
-import test
 
 from tests.clusters import Cluster, isolate
 
@@ -13,7 +10,6 @@ home = isolate()
 import passport  # noqa: E402
 from tests.panels import TINY  # noqa: E402
 
-test.__path__.append(sys.argv.pop())  # the cases may be another version's; their helpers must be this one's
 if hasattr(import_module("test.test_concurrent_futures"), "__path__"):  # later versions split it up
     from test.test_concurrent_futures.executor import ExecutorTest
     from test.test_concurrent_futures.test_as_completed import AsCompletedTests

@@ -69,6 +69,7 @@ def test_a_wide_task_gets_its_cores_among_narrow_ones(fleet):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.slow
 def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
     worker = cluster.add(fault.name)
     passport.sweep(TINY, nodes=worker.name, store=cluster.store)

@@ -99,6 +99,7 @@ def test_a_device_that_stays_disturbed_exits_3(cluster, store, cli, tmp_path):
     assert column(store, "SELECT DISTINCT shared FROM measurements WHERE status = 'ok'") == [True]
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_is_reported_and_stops_winning(cluster, store):
     cluster.fault.write_text("")
     assert troubles(passport.sweep(TINY, store=store)) == []
@@ -126,6 +127,7 @@ def environment_without(folder, *names):
     return python
 
 
+@pytest.mark.slow
 def test_workers_need_only_the_dependencies(cluster, store, tmp_path):
     for name, lacking in (("bare", ()), ("lacking", ("numba",))):
         cluster.add(name, python=environment_without(tmp_path / name, *lacking), env={"PYTHONPATH": ""})

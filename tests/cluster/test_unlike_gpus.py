@@ -33,6 +33,7 @@ def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
                 assert future.result(60) == seen and future.placement.device_id.startswith(device)
 
 
+@pytest.mark.slow
 def test_a_sweep_names_the_gpu_that_hangs(store):
     with Cluster() as cluster:
         cluster.add("box", gpus=2, env=STAND_IN | {"STAND_IN_HANGS": "nvmlDeviceGetUtilizationRates:GPU-1"})

@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 import ray
 
 from passport.cluster.probing.watch import Schedule
@@ -16,6 +17,7 @@ def test_nodes_are_staggered_and_keep_within_their_share():
     assert schedule.due_at(36010, 100, 0, 4) >= 36010 + 100 * 100 and schedule.due_at(0, 0, 3, 4) == 0
 
 
+@pytest.mark.slow
 def test_it_waits_for_idle_devices_and_outlives_nodes_and_its_head(store, tmp_path):
     (tmp_path / "p.toml").write_text(PANEL)
     log = tmp_path / "log"

@@ -21,6 +21,7 @@ def node_name(*ignored):
     return os.environ["PASSPORT_NODE_NAME"]
 
 
+@pytest.mark.slow
 def test_a_quarantine_reaches_fleets_options_and_selectors(swept, cli, unlike):
     task = passport.task("dense_linear", size=2048)(lambda: node_name())
     with passport.Fleet() as fleet:
@@ -60,6 +61,7 @@ def test_stale_probes_only_what_no_longer_stands(swept):
     assert probed(TINY, max_age_s=0.001) == ["new", "old"]
 
 
+@pytest.mark.slow
 def test_a_panel_brings_its_own_kernels_and_class(unlike, swept, cli):
     cli("sweep", "--panel", ROOT / "examples/own_kernels.toml", "--node", "new", "--address", unlike.address)
     assert set(column(swept, "SELECT kernel FROM latest WHERE backend = 'user'")) == {
@@ -70,6 +72,7 @@ def test_a_panel_brings_its_own_kernels_and_class(unlike, swept, cli):
     assert cli.json("explain", "sorting", "--size", "1e5")[0]["compute_s"] > 0
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_its_registry(swept):
     def kill():
         eventually(lambda: column(swept, "SELECT 1 FROM sweeps WHERE finished_at IS NULL"))

@@ -18,6 +18,7 @@ def python(unlike, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_python_examples(unlike, swept):
     pages = ["\n".join(blocks("python", [page])) for page in PAGES]
     output = python(unlike, "-c", f"for page in {pages!r}: exec(page, {{'__name__': '__main__'}})")

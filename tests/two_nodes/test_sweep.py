@@ -34,6 +34,7 @@ def test_a_passport_describes_its_node(unlike, swept):
     assert row["versions"]["numpy"] == np.__version__ and row["labels"]["name"] == "new"
 
 
+@pytest.mark.slow
 def test_a_busy_node_is_reported_and_keeps_its_rank(unlike, swept):
     before = column(swept, "SELECT node FROM fastest")
     holder = ray.remote(num_cpus=1, resources={"special": 1})(type("Holder", (), {})).remote()

@@ -160,6 +160,7 @@ def test_a_policy_narrows_the_choice_and_a_forced_device_overrides_it(swept):
         assert fleet.submit(gemm.options(device="old/")).result() == "old"
 
 
+@pytest.mark.slow
 def test_costs_are_kept_for_the_next_run(swept):
     @passport.task("dense_linear", size=128)
     def misnamed():

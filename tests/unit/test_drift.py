@@ -158,6 +158,7 @@ def test_a_lone_spike_and_a_new_revision_degrade_nobody(store):
     assert column(store, "SELECT state FROM states") == ["suspect", "healthy"]
 
 
+@pytest.mark.slow
 def test_slow_decay_does_not_drag_the_baseline(store):
     outcome = unjudged(store, [gpu("g", 1.003 ** max(n - 30, 0)) for n in range(60)])["g"]
     assert outcome.state == "degraded" and findings(store) == [("g", "slowdown", "unknown")]
@@ -199,6 +200,7 @@ def test_a_change_of_the_whole_fleet_degrades_nobody(store):
     ]
 
 
+@pytest.mark.slow
 def test_a_slowdown_of_the_fleet_alarms_until_it_is_accepted(store, cli):
     sweeps(store, 2, **{name: gpu(name) for name in "abcd"})
     slower = {name: gpu(name, 1.5, health={"throttle_reasons": ("power",)}) for name in "abcd"}

@@ -37,6 +37,7 @@ def test_the_wheel_holds_every_file_under_one_name(repository, tmp_path):
     assert names == sources - {"passport/kernels", "passport/cluster"}
 
 
+@pytest.mark.slow
 def test_it_sweeps_when_installed_from_a_git_url(repository, tmp_path):
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, f"git+file://{repository}"], check=True)

@@ -47,6 +47,7 @@ def hang(monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetUtilizationRates"])
+@pytest.mark.slow
 def test_a_check_ends_when_the_driver_hangs(cli, store, call):
     stand_in = {"PYTHONPATH": f"{ROOT / 'tests/plugins/nvml'}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": "1"}
     environment = os.environ | stand_in | {"STAND_IN_HANGS": f"{call}:GPU-1"}
@@ -57,6 +58,7 @@ def test_a_check_ends_when_the_driver_hangs(cli, store, call):
     assert column(store, "SELECT device_id FROM drift WHERE active AND kind = 'failing'") == ["GPU-1"]
 
 
+@pytest.mark.slow
 def test_a_check_blames_the_known_gpus_that_cannot_tell_their_ids(cli, store):
     known = [Device(device_id=f"GPU-{n}", device_kind="gpu", device_model="m") for n in range(3)]
     record(store, {"box": [DeviceReport(device=gpu, measurements=(measured(1.0),)) for gpu in known]})

@@ -66,6 +66,7 @@ def copies():
     return set(scratch_path().glob("s3/*"))
 
 
+@pytest.mark.slow
 def test_the_copies_of_a_killed_process_go_with_the_next_and_a_live_one_keeps_its_own(server):
     live = Store("s3://fleet/copies")
     record(live, {"a": 1.0})
@@ -104,6 +105,7 @@ def test_every_command_works_on_a_bucket(server, cli, store, monkeypatch, tmp_pa
     assert Store("s3://fleet/copy").sql("FROM measurements") == Store().sql("FROM measurements")
 
 
+@pytest.mark.slow
 def test_summaries_and_pruning(server, cli, monkeypatch):
     monkeypatch.setattr("passport.store.summary._MOST_FILES", 1)
     store = Store("s3://fleet/pruned")

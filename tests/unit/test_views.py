@@ -171,6 +171,7 @@ PROBES = st.tuples(
 @example([(1, 1.0, False, "r1", 64), (1, 2.0, True, "r2", 64), (1, 3.0, True, "r1", 64)])
 @example([(1, 1.0, False, "r1", 64), (1, 2.0, False, "r2", 128), (1, 3.0, False, "r1", 128)])
 @example([(1, result, False, "r1", 64) for result in (1.0, "failed", "failed", "busy", "busy", "failed")])
+@pytest.mark.slow
 def test_a_summary_after_each_sweep_changes_no_answer(tmp_path_factory, probes):
     store, now = Store(tmp_path_factory.mktemp("store")), [datetime.now(UTC) - timedelta(days=6)]
     registry, names = Registry(store, lambda: now[0]), ("cells", "landmarks")
