@@ -112,7 +112,7 @@ def test_a_node_that_dies_is_reported_and_stops_winning(cluster, store):
     threading.Thread(target=kill).start()
     assert outcome(store, passport.sweep(TINY, store=store, deadline_s=60)).reason == "the node died"
     assert column(store, "SELECT node FROM devices WHERE state = 'missing'") == ["sick"]
-    assert column(store, "SELECT DISTINCT node FROM fastest") == ["sound"]
+    assert column(store, "SELECT DISTINCT node FROM fastest_by_size") == ["sound"]
 
 
 def environment_without(folder, *names):
