@@ -14,7 +14,7 @@ from passport.cluster.fleet.threads import Post, Worker, when_ready
 from passport.cluster.runtime.connect import require_connection
 from passport.cluster.runtime.reservations import NODE_ID
 from passport.cluster.tasks.failures import with_trace
-from passport.cluster.tasks.values import Packed
+from passport.cluster.tasks.values import unpack
 from passport.model.errors import TaskLostError, one_line
 from passport.model.nodes import Node
 from passport.placement import graph_messages as g
@@ -69,13 +69,10 @@ class RayRuns:
             self.stop(task)
 
     def _submit(self, task: Value, options: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> None:
-        def opened(value: Any) -> Any:
-            return value.open() if type(value) is Packed else value
-
         try:
             require_connection()
             refs = self._runner.options(**options).remote(
-                *map(opened, args), **{name: opened(value) for name, value in kwargs.items()}
+                *map(unpack, args), **{name: unpack(value) for name, value in kwargs.items()}
             )
         except Exception as error:
             self._post(self._driver.report, g.Failed(task, error))

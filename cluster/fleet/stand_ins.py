@@ -4,7 +4,7 @@ from typing import Any
 
 from passport.cluster.tasks.shapes import largest_of
 from passport.cluster.tasks.sizing import Sizing, is_size
-from passport.cluster.tasks.values import Packed
+from passport.cluster.tasks.values import Packed, unpack
 from passport.cost import Work
 from passport.placement.values import Value
 
@@ -14,13 +14,10 @@ def likeness(value: Value) -> Any:
 
 
 def size_of(sizing: Sizing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def opened(value: Any) -> Any:
-        return value.open() if type(value) is Packed else value
-
     if not callable(sizing.size):
         return sizing.size
     try:
-        size = sizing.declared(tuple(map(opened, args)), {k: opened(v) for k, v in kwargs.items()}, False)
+        size = sizing.declared(tuple(map(unpack, args)), {k: unpack(v) for k, v in kwargs.items()}, False)
     except BaseException:  # a value that the caller cannot open is still fine for a lane
         return None
     return size if is_size(size) else None  # a stand-in holds zeros

@@ -203,6 +203,10 @@ def pack(value: Any, *, own: bool = False) -> Packed:
     return Packer(own=own).pack(value)
 
 
+def unpack(value: Any) -> Any:
+    return value.open() if type(value) is Packed else value
+
+
 def repack(value: Any) -> Packed | None:
     """Of a value fresh from the object store. None if it has no array, and so shares no memory."""
     packed = None if type(value) in SCALARS else pack(value)

@@ -35,7 +35,7 @@ def cluster(tmp_path_factory):
 def outcome(store, result):
     assert column(store, "SELECT DISTINCT status FROM measurements WHERE node = 'sound'") == ["ok"]
     # Beside other tests, the sound node may really be slower than in its sweep before.
-    (trouble,) = (trouble for trouble in troubles(result) if trouble.status != "degraded")
+    (trouble,) = (t for t in troubles(result) if (t.node, t.status) != ("sound", "degraded"))
     assert trouble.node == "sick"
     return trouble
 

@@ -15,9 +15,11 @@ from benchmarks.simulated_graphs import cholesky, draw, lower_bound_s, lu
 from benchmarks.simulated_machine import Device, Machine, Step
 from benchmarks.simulated_shapes import MB, chains, end_s, play
 from passport.cost import Work
+from passport.placement import Planner
 from passport.placement import messages as m
 from passport.placement.critical_path import CriticalPath
 from passport.placement.explain import explain, explain_chain, planner_with
+from passport.placement.lanes import READY
 from passport.placement.simulation import device
 from passport.placement.values import State, Value
 
@@ -125,6 +127,18 @@ def test_a_graph_that_does_not_grow_is_seldom_walked(monkeypatch):
     monkeypatch.setattr(CriticalPath, "_walk", lambda path: (walked.append(path.foreseen), walk(path)))
     play([Device("x", 1, {"a": 0.05})], chains(1, ["a"] * 200, 8, given=False))
     assert len(walked) < 50
+
+
+def test_a_lane_is_opened_for_a_task_that_is_always_passed_over():
+    planner, urgent, lane = Planner(), A._replace(priority=1), ("x", 0)
+    events = [m.DeviceUp(device("x", {"a": 2e-3}), 2, 1.0), m.LaneChanged(lane, READY)]
+    told = planner.handle([*events, m.Submitted(0, urgent)], 0)
+    runs, told = told, planner.handle([m.Submitted("other", A._replace(solo=True))], 0)
+    for step in range(1, 100):
+        runs = planner.handle([m.Finished(runs[-1]), m.Submitted(step, urgent)], step * 2e-3)
+        told += runs
+        runs = [run for run in runs if type(run) is m.Run]
+    assert m.Open(("x", 1)) in told
 
 
 def test_a_task_with_no_size_yet_is_taken_to_be_like_the_last_of_its_function():
