@@ -44,7 +44,7 @@ from passport.placement.view import PlannerView
 # How long a CPU lane's process stays warm with no core. It keeps its node from the autoscaler meanwhile, so
 # the time is short, and shorter still with a small `idle_s`, except on the head, which is never removed.
 _WARM_ON_HEAD_S, _MOST_WARM_S, _LEAST_WARM_S = 120, 30, 2
-_SPARE_SHARE = 0.25  # of the head's object store: for inputs that are kept to make values on GPUs again
+_SPARE_SHARE = 0.25  # of the head's object store: for inputs that are kept to make values again
 
 
 class Options(NamedTuple):

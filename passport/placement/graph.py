@@ -19,7 +19,7 @@ class Graph:
     def __init__(self, home: str, spare_bytes: float = 0) -> None:
         """`home` is the node that the caller cannot outlive. Values there are safe.
 
-        `spare_bytes` may go to the means of making values on cards again, before any is downloaded for that.
+        `spare_bytes` may go to the means of making values again, before any is moved to spare those.
         """
         self._home = home
         self._spare_bytes = spare_bytes  # what is left of them
@@ -101,7 +101,7 @@ class Graph:
             assert node_id and value.may_stay
             value.host = self._cards.get(card) or self._cards.setdefault(card, Host(node_id, is_card=True))
             value.host.values[value] = None
-            self._spare_bytes -= value.kept_bytes
+            self._charge(value)
         else:
             value.kept_bytes = inline_bytes
         self._end(value)
@@ -270,14 +270,19 @@ class Graph:
             value.host.values[value] = None
         if value.host and value.faults < value.retries:
             weigh(value)
+            self._charge(value)
         else:
             self._forget_job(value)
 
+    def _charge(self, value: Value) -> None:
+        value.charged_bytes = value.kept_bytes
+        self._spare_bytes -= value.charged_bytes
+
     def _save_if_unsafe(self, value: Value) -> None:
         if (host := value.host) and value.facts:
-            node = self._hosts.get(host.node_id)
+            node, spare_bytes = self._hosts.get(host.node_id), self._spare_bytes + value.charged_bytes
             if (node and node.draining) or (
-                not host.is_card and keeps_too_much(value, value.facts.size_bytes)
+                not host.is_card and keeps_too_much(value, value.facts.size_bytes, spare_bytes)
             ):
                 self._save(value)
 
@@ -333,8 +338,8 @@ class Graph:
         self._saving.pop(value, None)
         if value.host:
             value.host.values.pop(value, None)
-            self._spare_bytes += value.kept_bytes * value.host.is_card
-            value.host = None
+            self._spare_bytes += value.charged_bytes
+            value.host, value.charged_bytes = None, 0
 
     @staticmethod
     def _forget_job(value: Value) -> None:

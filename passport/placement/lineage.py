@@ -4,6 +4,7 @@ from passport.placement.values import Value
 
 # A value is saved once the means to make it again weigh this many times more than itself.
 _MOST_KEPT, _LEAST_SAVED_BYTES = 4, 2**20
+_MOST_KEPT_WITH_ROOM = 64  # by then, saving it costs little beside the work that it stands for
 
 
 def weigh(task: Value) -> None:
@@ -20,6 +21,7 @@ def weigh(task: Value) -> None:
     task.path_bytes += heaviest_bytes
 
 
-def keeps_too_much(value: Value, size_bytes: float, spare_bytes: float = 0) -> bool:
-    most_bytes = max(_MOST_KEPT * size_bytes, _LEAST_SAVED_BYTES, spare_bytes)
+def keeps_too_much(value: Value, size_bytes: float, spare_bytes: float) -> bool:
+    room_bytes = min(spare_bytes, _MOST_KEPT_WITH_ROOM * size_bytes)
+    most_bytes = max(_MOST_KEPT * size_bytes, _LEAST_SAVED_BYTES, room_bytes)
     return max(value.kept_bytes, value.path_bytes) > most_bytes

@@ -63,5 +63,6 @@ class Value:
     faults: int = 0
     kept_bytes: float = 0  # what it costs to be able to have it again: its own size, or its job and inputs
     path_bytes: float = 0  # the same along the heaviest path of jobs, which other readers do not lessen
+    charged_bytes: float = 0  # taken from the graph's spare bytes, until it leaves its host
     serial: int = 0  # in the order of submission
     may_stay: bool = False  # once sent: its value may lie on a card alone

@@ -208,20 +208,23 @@ def test_a_chain_on_a_card_is_downloaded_only_at_its_end():
     assert [save.value for save in world.saves] == [last] and world.read(last) == 101
 
 
-def test_a_chain_on_a_card_keeps_no_more_inputs_than_there_is_room_for():
-    world, inputs = World("a", spare_bytes=20 * MB), weakref.WeakSet()
+@pytest.mark.parametrize("spare_mb, most_kept", [(20, 22), (1000, 66)])
+@pytest.mark.parametrize("on_card", [False, True])
+def test_a_chain_keeps_no_more_inputs_than_there_is_room_for(on_card, spare_mb, most_kept):
+    world, inputs, saves = World("a", spare_bytes=spare_mb * MB), weakref.WeakSet(), 0
     last = world.submit(0)
     for _ in range(100):
         inputs.add(extra := given(MB))
         before, last = last, world.submit(0, last, extra)
         world.release(before)
-        world.run_on_card()
+        world.run_on_card() if on_card else world.run("a")
         while world.saves:
+            saves += 1
             world.save()
     gc.collect()
-    assert len(inputs) <= 22
-    world.kill_card()
-    assert world.read(last) == 100 and len(world.runs) <= 123
+    assert len(inputs) <= most_kept and saves <= 220 / most_kept
+    world.kill("a")
+    assert world.read(last) == 100 and len(world.runs) <= 101 + most_kept
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -277,3 +280,6 @@ def test_generated_histories_give_the_serial_answers(seed):
         assert found == right or excused
         assert isinstance(found, Exception) or task not in doomed
     assert world.graph.is_idle and (retries or len(set(world.runs)) == len(world.runs))
+    for task in expected:
+        world.release(task)
+    assert world.graph._spare_bytes == pytest.approx(seed % 3 * 20 * MB, abs=1)
