@@ -11,6 +11,7 @@ from passport.cost.estimator import Vector
 _SHARPNESS = (2, 4, 8, 16, 32)
 _STEPS = 8
 _LEVEL = 0.01  # ends closer than this count as level
+_FREE = -12  # the log of the least price, which a device has if there is too little work that it can do
 
 
 def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> Vector:
@@ -27,16 +28,22 @@ def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> V
     loads_s, counts = loads_s[runnable], counts[runnable]
     logs, finite_s = np.log(loads_s), np.where(np.isfinite(loads_s), loads_s, 0)
     level = np.log(prices[used])
-    for sharpness in _SHARPNESS:
+
+    def imbalance(sharpness: int) -> Vector | None:
+        """By device, the log of how much later than the mean it would end. None if no price needs to move."""
+        priced = logs + level
+        shares = np.exp(sharpness * (priced.min(axis=1, keepdims=True) - priced)) * lanes
+        ends_s = (counts / shares.sum(axis=1)) @ (shares * finite_s) / lanes
+        weights = lanes * np.exp(level)
+        excess = np.log(ends_s + 1e-300) - np.log(ends_s @ weights / weights.sum())
+        is_free = level <= level.max() + _FREE + _LEVEL
+        return excess if np.where(is_free, excess, abs(excess)).max() >= _LEVEL else None
+
+    for sharpness in _SHARPNESS if imbalance(_SHARPNESS[-1]) is not None else ():
         for _ in range(_STEPS):
-            priced = logs + level
-            shares = np.exp(sharpness * (priced.min(axis=1, keepdims=True) - priced)) * lanes
-            ends_s = (counts / shares.sum(axis=1)) @ (shares * finite_s) / lanes
-            weights = lanes * np.exp(level)
-            excess = np.log(ends_s + 1e-300) - np.log(ends_s @ weights / weights.sum())
-            if abs(excess).max() < _LEVEL:
+            if (excess := imbalance(sharpness)) is None:
                 break
             level += (excess / sharpness).clip(-1, 1)
     balanced = np.ones_like(prices)
-    balanced[used] = np.exp(np.maximum(level - level.max(), -12))
+    balanced[used] = np.exp(np.maximum(level - level.max(), _FREE))
     return balanced
