@@ -83,6 +83,12 @@ class Backlog:
         self._refresh(sort)
         return sort
 
+    def ranks(self, sort: Sort) -> Vector:
+        """Of a sort that was quoted, by device."""
+        if not sort.is_priced:
+            self._price(sort)
+        return self.rank[sort.row]
+
     def withdraw(self, ticket: Hashable) -> None:
         if place := self._places.pop(ticket, None):
             self._withdrawn.add(place[1])
@@ -136,8 +142,9 @@ class Backlog:
         self._places[entry[2]] = sort, entry[1]
         if not sort.count:
             self.waiting[sort.row] = sort
-            if not self._refresh(sort) and self._pools.all:
-                self._price(sort)  # only the sorts that wait follow the prices
+            self._refresh(sort)
+            if not sort.is_priced and self._pools.all:
+                self._price(sort)
             self.gate[sort.row] = _PRIORITY_STEP * sort.work.priority
         self._count(sort, 1)
         return sort
@@ -250,17 +257,18 @@ class Backlog:
         if anew and len(counts) > 1 and self._tuning.least_priced_s < math.inf:
             self.prices = balance(loads_s, counts, lanes, self.prices)
         self.supply = float(self.prices @ lanes) or 1.0
-        for sort in self.waiting.values():
-            self._price(sort)
+        for sort in self._by_key.values():
+            sort.is_priced = False
+            if sort.count:
+                self._price(sort)
         self._value = sum(sort.count * sort.value for sort in self.waiting.values())
 
-    def _refresh(self, sort: Sort) -> bool:
-        """Whether its estimates were made anew."""
+    def _refresh(self, sort: Sort) -> None:
         version = (self._estimator.version, sort.function.version)
         if sort.work.reader:
             version = (version[0], version[1] + self._estimator.function(sort.work.reader).version)
         if sort.version == version or not self._pools.all:
-            return False
+            return
         estimate, row = self._estimator.estimate(sort.work), sort.row
         usable = sort.allowed & (self._pools.size > 0)
         sort.compute_s = np.where(usable, estimate.compute_s + self._tuning.task_s, np.inf)
@@ -276,13 +284,12 @@ class Backlog:
         sort.cautious_s = cost_s * sort.doubt
         self._least_s[row] = sort.least_s if usable.any() else 0.0
         self.length[row] = math.log(self._least_s[row] or 1)
-        if sort.row in self.waiting:
-            self._value -= sort.count * sort.value
-            self._price(sort)
-            self._value += sort.count * sort.value
-        return True
+        self._value -= sort.count * sort.value
+        self._price(sort)
+        self._value += sort.count * sort.value
 
     def _price(self, sort: Sort) -> None:
+        sort.is_priced = True
         if sort.least_s == math.inf:
             sort.value, self.rank[sort.row] = 0.0, -np.inf
             return

@@ -9,6 +9,7 @@ from passport.placement.aging import Aging
 from passport.placement.backlog import Backlog
 from passport.placement.critical_path import CriticalPath
 from passport.placement.lanes import READY, Lane, Pools
+from passport.placement.sorts import Sort
 from passport.placement.tuning import Tuning
 from passport.placement.values import Value
 
@@ -40,7 +41,9 @@ class SendingAhead:
         if task and path.foreseen:
             start_s = ready_at - pools.now
             is_urgent = tail_s + cost_s >= backlog.longest_path_s() and path.is_next(task)
-            if not is_urgent and start_s + delay_s + cost_s > path.leeway_s(lane):
+            if not is_urgent and (
+                start_s + delay_s + cost_s > path.leeway_s(lane) or self._belongs_elsewhere(sort, index)
+            ):
                 return None
             if delay_s > tuning.round_trip_s:
                 queued_s = min(queued_s, path.may_lose_s(cost_s, tail_s, start_s))
@@ -49,6 +52,13 @@ class SendingAhead:
             if delay_s + cost_s > tuning.round_trip_s + queued_s + elsewhere_s:
                 return None
         return float(sort.busy_s[index])
+
+    def _belongs_elsewhere(self, sort: Sort, index: int) -> bool:
+        """Whether another device has the advantage, and handing it over takes less than running it here."""
+        ranks, tuning = self._backlog.ranks(sort), self._tuning
+        other = int(ranks.argmax())
+        handing_s = tuning.call_s + sort.busy_s[other] - sort.compute_s[other]
+        return ranks[index] * tuning.band < -math.log(tuning.suited) and handing_s < sort.busy_s[index]
 
     def least_priority(self, lane: Lane) -> float:
         pool, runs, backlog = lane.pool, lane.runs, self._backlog

@@ -38,6 +38,7 @@ class Sort:
     least_s: float = 0.0
     best: int = 0  # the device with that cost
     value: float = 0.0  # its least priced load
+    is_priced: bool = False  # an empty sort does not follow the prices
     overdue: int = 0  # so many tasks at the urgent end of the queue are there for their age
     on_trial_since: float = -math.inf  # when a GPU that had not timed it last took one
 

@@ -14,13 +14,14 @@ from benchmarks.simulated_graph_peers import PEERS
 from benchmarks.simulated_graphs import cholesky, draw, lower_bound_s, lu
 from benchmarks.simulated_machine import Device, Machine, Step
 from benchmarks.simulated_shapes import MB, chains, end_s, play
-from passport.cost import Work
+from passport.cost import Estimator, Work
 from passport.placement import Planner
 from passport.placement import messages as m
 from passport.placement.critical_path import CriticalPath
 from passport.placement.explain import explain, explain_chain, planner_with
 from passport.placement.lanes import READY
 from passport.placement.simulation import device
+from passport.placement.tuning import Tuning
 from passport.placement.values import State, Value
 
 A = Work("a", "", "a", size=1, devices=("cpu", "gpu"))
@@ -95,6 +96,27 @@ def test_cores_that_feed_a_gpu_are_kept_busy():
 
 def test_a_chain_does_not_wait_for_the_caller():
     assert end_s(play(shapes.ARRAYS, chains(1, ["map"] * 100, 64 * MB))) < 0.105
+
+
+def test_a_lane_is_not_sent_readers_at_which_another_has_the_advantage():
+    nodes = shapes.two_nodes({"square": 0.2, "score": 0.02}, {"square": 0.03, "score": 0.02})
+    machine = play(nodes, chains(24, ["square", "score"], MB, given=False))
+    assert end_s(machine) < 1.15 * 24 * 0.03
+
+
+def test_a_core_leaves_a_task_whose_input_takes_longer_to_leave_its_gpu():
+    devices = shapes.card_and_cores({"make": (1.0, 5e-3), "sum": (0.002, 1e-3)})
+    steps = chains(40, ["make", "sum"], 64 * MB, given=False)
+    machine = play(devices, steps, Planner(tuning=Tuning(runs_ahead=0)))
+    assert devices_of(machine, "sum") == {"gpu"}
+
+
+def test_a_reader_is_not_estimated_anew_when_prices_move(monkeypatch):
+    planner = planner_with([device("x", {"a": 1})], None, [])
+    planner.backlog.quote(A)
+    monkeypatch.delattr(Estimator, "estimate")
+    planner.backlog.foresee_nothing()
+    assert planner.backlog.quote(A).least_s == pytest.approx(1, rel=0.01)
 
 
 def test_tasks_that_fail_silently_are_forgotten():
