@@ -1,6 +1,6 @@
 """Task graphs on a machine with a GPU, against hand-written actors and against one process.
 
-python -m benchmarks.gpu_graphs [GRAPH ...] [--rounds N] [--peers resident stock direct] [--arrays]
+python -m benchmarks.gpu_graphs [GRAPH ...] [--rounds N] [--peers NAME ...] [--arrays]
 
 The floor is the same functions in one process, plus the inputs' upload at 50 GB/s. Inputs are ObjectRefs, put
 anew before each round; with --arrays they are the caller's arrays, and storing them is timed too.
@@ -19,6 +19,7 @@ from benchmarks import harness
 
 UPLOAD_BYTES_PER_S = 50e9
 FLEET, FLOOR, CPU_STAGE = "Passport", "floor", "the CPU stage alone"
+PEERS = {"resident": "Resident", "page-locked": "PageLocked", "stock": "Stock", "direct": "DirectTransport"}
 
 
 class OnFleet:
@@ -101,6 +102,8 @@ def judge(name, times):
         harness.at_most("time / the slower stage's", ours_s / max(times[CPU_STAGE], times[FLOOR]), 1.1)
     else:
         harness.at_most("time / the floor", ours_s / times[FLOOR], 1.2 if name == "long-chain" else 1.5)
+    for peer in times.keys() & {"page-locked", "direct"}:
+        print(f"       over the {peer} actor: {times[peer] / ours_s:.3g}")
     if "resident" in times:
         has_room = times["resident"] >= 2 * times[FLOOR] and name not in ("fed-by-cpus", "large-results")
         harness.at_least("over the resident actor", times["resident"] / ours_s, 2 if has_room else 0.833)
@@ -110,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", nargs="*", default=list(shapes.SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", nargs="*", default=["resident"], choices=["resident", "stock", "direct"])
+    parser.add_argument("--peers", nargs="*", default=["resident", "page-locked"], choices=PEERS)
     parser.add_argument("--arrays", action="store_true")
     options = parser.parse_args()
     harness.start()
@@ -123,8 +126,8 @@ def main():
     ray.init(address="local", num_cpus=cores, object_store_memory=24 * 2**30, include_dashboard=False)
     print(*(report.device.device_model for report in passport.sweep("quick").passports[0].reports))
     cpus, alone = gpu_peers.Cpus(cores), ray.remote(gpu_peers.OneProcess).options(num_cpus=0).remote()
-    kinds = {"resident": gpu_peers.Resident, "stock": gpu_peers.Stock, "direct": gpu_peers.DirectTransport}
-    peers = {name: kinds[name](cpus, shapes.CPU_ONLY) for name in dict.fromkeys([*options.peers, "stock"])}
+    names = dict.fromkeys([*options.peers, "stock"])
+    peers = {name: getattr(gpu_peers, PEERS[name])(cpus, shapes.CPU_ONLY) for name in names}
     with passport.Fleet(share_gpus=True, idle_s=600) as fleet:
         fleet.warm()
         peers[FLEET] = OnFleet(fleet)

@@ -72,10 +72,13 @@ class Resident(Stock):
         def __init__(self):
             self.values = {}
 
+        def upload(self, value):
+            return _on_card(value)
+
         def run(self, name, dropped, body, *args):
             for each in dropped:
                 del self.values[each]
-            self.values[name] = body(*(self.values[a] if type(a) is _Name else _on_card(a) for a in args))
+            self.values[name] = body(*(self.values[a] if type(a) is _Name else self.upload(a) for a in args))
 
         def get(self, name):
             return _on_host(self.values[name])
@@ -96,6 +99,31 @@ class Resident(Stock):
 
     def read(self, results):
         return ray.get(list(map(self._ref, results)))
+
+
+class PageLocked(Resident):
+    """The same, but it uploads by Passport's own code, straight from the object store's page-locked pages."""
+
+    class Actor(Resident.Actor):
+        def __init__(self):
+            import cupy
+
+            from passport.cluster.lanes.transfers import Transfers
+
+            super().__init__()
+            self.transfers, self.uploaded = Transfers(cupy, 6), []
+
+        def upload(self, value):
+            if isinstance(value, np.ndarray):
+                value = self.transfers.upload(value)
+                self.uploaded.append(
+                    value
+                )  # or the next upload could take its memory while a kernel reads it
+            return value
+
+        def get(self, name):
+            self.uploaded.clear()  # no upload comes before the graph has ended
+            return super().get(name)
 
 
 class DirectTransport(Stock):
