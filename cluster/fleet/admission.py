@@ -1,7 +1,7 @@
 """Which of a Fleet's nodes have passports that it can work by, and sweeps for those that have none."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from passport.cluster.fleet.threads import log
@@ -69,8 +69,7 @@ class Admission:
                 if not self._stop.is_set():
                     log.warning("new nodes are used without new passports: %s", error)
 
-        self.thread = threading.Thread(target=probe, name="passport-probe", daemon=True)
-        self.thread.start()
+        self._begin(probe)
 
     def begin_confirming(self, node: Node, device_id: str) -> None:
         def probe() -> None:
@@ -80,6 +79,9 @@ class Admission:
             except Exception as error:  # it then stays suspect until a sweep reaches it
                 log.debug("%s was not probed: %s", device_id, error)
 
+        self._begin(probe)
+
+    def _begin(self, probe: Callable[[], None]) -> None:
         self.thread = threading.Thread(target=probe, name="passport-probe", daemon=True)
         self.thread.start()
 

@@ -20,8 +20,9 @@ def explain_call(
 ) -> list[Verdict]:
     given, forecasts = (*args, *kwargs.values()), dispatcher.parts.forecasts
     task = Value(inputs=tuple({_own(dispatcher, v): None for v in given if isinstance(v, TaskFuture)}))
-    expected = dispatcher.ask(lambda: [forecasts.result(value) for value in task.inputs])
-    known = dispatcher.ask(lambda: {value: likeness(value) for value in task.inputs})
+    expected, known = dispatcher.ask(
+        lambda: (list(map(forecasts.result, task.inputs)), {value: likeness(value) for value in task.inputs})
+    )
     args = tuple(known[v.value] if isinstance(v, TaskFuture) else v for v in args)
     kwargs = {k: known[v.value] if isinstance(v, TaskFuture) else v for k, v in kwargs.items()}
     size = size_of(sizing, args, kwargs) if known else sizing.declared(args, kwargs, False)
@@ -55,7 +56,9 @@ def _verdicts(dispatcher: Dispatcher, work: Work, task: Value) -> list[Verdict]:
     parts = dispatcher.parts
     sources = (_source(parts.forecasts, value) for value in task.inputs)
     large = tuple(source for source in sources if source.size_bytes >= INLINE_BYTES)
-    return parts.view.explain(parts.driver.allowed(work._replace(sources=work.sources + large)), task)
+    return parts.view.explain(
+        parts.driver.on_cpu_if_known_to_fail(work._replace(sources=work.sources + large)), task
+    )
 
 
 def _source(forecasts: Forecasts, value: Value) -> Source:

@@ -154,7 +154,7 @@ class GraphDriver:
             self._queue(task, work)
 
     def _queue(self, task: Value, work: Work) -> None:
-        work = self.allowed(work)
+        work = self.on_cpu_if_known_to_fail(work)
         if task.inputs:
             if "gpu" not in work.devices or work.forced == "cpu":  # so that no core has to wait for that
                 for value in task.inputs:
@@ -172,7 +172,7 @@ class GraphDriver:
     def is_cpu_only(self, work: Work) -> bool:
         return bool(self._cpu_only) and work[:2] in self._cpu_only and "cpu" in work.devices
 
-    def allowed(self, work: Work) -> Work:
+    def on_cpu_if_known_to_fail(self, work: Work) -> Work:
         return on_cpu(work) if self.is_cpu_only(work) else work
 
     def keep_on_cpu(self, work: Work, why: str) -> None:

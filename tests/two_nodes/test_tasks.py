@@ -122,6 +122,11 @@ class TestOneFleet:
 
         assert fleet.submit(Box(1).add, fleet.submit(double, Pair(2))).result(60) == Box(5)
 
+    def test_annotations_may_name_a_scripts_type_alias(self, fleet):
+        script = {"__name__": "__main__"}
+        exec("type Rows[T] = list[T]\ndef first(rows: Rows[int]): return rows[0]", script)
+        assert fleet.submit(script["first"], [7]).result(60) == 7
+
     def test_explain_names_every_device(self, fleet):
         verdicts = fleet.explain(passport.task("dense_linear")(abs), np.ones((2048, 2048), np.float32))
         assert {v.node for v in verdicts} == {"new", "old"} and all(v.compute_s > 0.01 for v in verdicts)

@@ -235,7 +235,7 @@ def test_generated_histories_give_the_serial_answers(seed):
         {},
         set(),
     )
-    retries = draw.choice([0, 1, 99, 99])
+    retries, ancestors = draw.choice([0, 1, 99, 99]), {}
     for number in range(150):
         action, node = draw.random(), draw.choice(world.nodes)
         place = draw.randrange(len(world.ready)) if world.ready else None
@@ -244,6 +244,7 @@ def test_generated_histories_give_the_serial_answers(seed):
             extra = [given(8 * MB)] * (draw.random() < 0.2)
             task = world.submit(number, *sorted(inputs, key=lambda v: v.name), *extra, retries=retries)
             expected[task] = number + sum(expected[value] for value in inputs) + len(extra)
+            ancestors[task] = {task}.union(*map(ancestors.get, inputs))
             doomed |= {task} if doomed & inputs else set()
         elif action < 0.5 and place is not None and seed % 2:
             world.run_on_card(place, draw.randint(1, 4))
@@ -255,7 +256,8 @@ def test_generated_histories_give_the_serial_answers(seed):
             world.tell(g.Faulted(world.ready.pop(place), "of a test"))
         elif action < 0.75 and place is not None and world.ready[place] not in world.published:
             if world.ready[place] in expected:
-                world.tell(g.Failed(world.ready.pop(place), ValueError()))
+                failing = world.ready.pop(place)
+                world.tell(g.Failed(failing, ValueError(failing)))
                 doomed |= {task for task, found in world.published.items() if isinstance(found, ValueError)}
         elif action < 0.85 and world.published:
             world.release(
@@ -276,8 +278,8 @@ def test_generated_histories_give_the_serial_answers(seed):
     world.finish("home")
     for task, right in expected.items():
         found = world.read(task)
-        excused = isinstance(found, ValueError) or (isinstance(found, TaskLostError) and retries < 99)
-        assert found == right or excused
+        inherited = isinstance(found, ValueError) and found.args[0] in ancestors[task]
+        assert found == right or inherited or (isinstance(found, TaskLostError) and retries < 99)
         assert isinstance(found, Exception) or task not in doomed
     assert world.graph.is_idle and (retries or len(set(world.runs)) == len(world.runs))
     for task in expected:
