@@ -149,13 +149,17 @@ class GpuLane(CpuLane):
         return receipt
 
     def _return_inputs(self, outcome: int, program: Program) -> list[Any]:
-        """Let go of the present call's inputs. Returns those that it did not get for good."""
+        """Let go of the present call's inputs. Returns those to hold while its kernels run."""
         given = [borrowed for borrowed in self._borrowed if borrowed.given]
         # The call may be sent again. A body that serves CPUs too cannot write to its arguments.
         if outcome == wire.INPUT_MISSING or (outcome > wire.PARKED and program.like_numpy):
             for packed, key, _ in given:
                 self._card.add(key or b"", packed, original=True)
-        own = {id(each) for borrowed in given for each in (borrowed, *borrowed.packed.parts)}
+        # What it got for good and returned is held by its result, which must seem to be the only holder.
+        result = self._made[0].parts if self._made else ()
+        returned = {id(array.data.mem) for array in filter(self._values.is_array, result)}
+        arrays = filter(self._values.is_array, (part for each in given for part in each.packed.parts))
+        own = {*map(id, given), *(id(array) for array in arrays if id(array.data.mem) in returned)}
         others = [each for each in (*self._arguments, *self._borrowed) if id(each) not in own]
         self._arguments, self._borrowed = [], []
         return others if self._may_leave else []

@@ -180,6 +180,26 @@ class TestOneLane:
         for future, right in live:
             np.testing.assert_array_equal(future.result(), right)
 
+    def test_no_upload_overwrites_what_a_last_reader_still_reads(self, fleet):
+        both = passport.task(devices=("cpu", "gpu"), device="gpu")
+        host_part = on_gpu(lambda x: (x + 0, np.full(8 * N, 1, "float32")))
+        uploaded, first = on_gpu(lambda pair: pair[1]), both(lambda x, other=None: x[:N] + 0)
+
+        @both
+        def late(x):
+            source = 'extern "C" __global__ void k() { for (int i = 0; i < 10; i++) __nanosleep(500000); }'
+            __import__("cupy").RawKernel(source, "k")((1,), (1,), ())
+            return x + 1
+
+        for _ in range(10):
+            others = [ray.put(np.full(8 * N, 7, "float32")) for _ in range(8)]
+            made = fleet.submit(uploaded, fleet.submit(host_part, fleet.submit(full, 0)))
+            last = fleet.submit(late, made)
+            del made
+            for other in others:
+                last = fleet.submit(first, last, other)
+            assert (last.result(60) == 2).all()
+
     def test_a_step_that_breaks_the_context_is_the_one_that_fails(self, fleet):
         @passport.task(devices=("cpu", "gpu"), device="gpu")
         def step(x, wild):
