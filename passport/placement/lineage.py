@@ -22,6 +22,7 @@ def weigh(task: Value) -> None:
 
 
 def keeps_too_much(value: Value, size_bytes: float, spare_bytes: float) -> bool:
-    room_bytes = min(spare_bytes, _MOST_KEPT_WITH_ROOM * size_bytes)
+    """`size_bytes` is 0 if it is not known, as for a task that is sent before its inputs exist."""
+    room_bytes = min(spare_bytes, _MOST_KEPT_WITH_ROOM * size_bytes) if size_bytes else spare_bytes
     most_bytes = max(_MOST_KEPT * size_bytes, _LEAST_SAVED_BYTES, room_bytes)
     return max(value.kept_bytes, value.path_bytes) > most_bytes

@@ -21,6 +21,7 @@ class World:
         self.graph, self.nodes = Graph("home", spare_bytes), ["home", *nodes]
         self.card, self.card_node = "card 0", nodes[0]
         self.ready, self.saves, self.published, self.runs = [], [], {}, []
+        self.downloads = 0  # of results that were not allowed to stay on the card
         for node in self.nodes:
             self.tell(g.NodeUp(node))
 
@@ -93,7 +94,7 @@ class World:
         for task in sorted(batch, key=lambda task: totals[task] % 3):
             stays, node = task.may_stay, self.card_node
             facts = Facts(b"", MB, None, frozenset([node]), frozenset(["gpu"]), on_card=stays)
-            card = self.card if stays else None
+            card, self.downloads = self.card if stays else None, self.downloads + (not stays)
             self.tell(g.Made(task, (totals[task], card or node), facts, node, card=card))
 
     def save(self):
@@ -203,6 +204,7 @@ def test_a_chain_on_a_card_is_downloaded_only_at_its_end():
         world.release(before)
     while world.ready:
         world.run_on_card(count=7)
+    assert world.downloads == 0
     assert not world.saves and len(world.runs) == 100
     world.tell(g.CardClosing(None))
     assert [save.value for save in world.saves] == [last] and world.read(last) == 101
