@@ -163,7 +163,9 @@ class Receipts:
         if outcome == wire.CROWDED_OUT and task.retries:
             self._report(g.Returned(task))
             return
-        if outcome == wire.OUT_OF_MEMORY and task.retries:
+        if outcome == wire.OUT_OF_MEMORY and task.retries and not job.work.solo:
+            job.work = job.work._replace(solo=True)  # the inputs of the tasks behind it took room too
+        elif outcome == wire.OUT_OF_MEMORY and task.retries:
             job.work = job.work._replace(avoid=job.work.avoid | {place.device_id})
         elif outcome == wire.NOT_ON_GPU and task.retries:
             job.work = on_cpu(job.work)  # which defines the answer, be that a value or an error

@@ -34,6 +34,24 @@ def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
 
 
 @pytest.mark.slow
+def test_a_task_that_runs_out_of_memory_is_tried_once_with_the_gpu_to_itself(store, tmp_path):
+    @passport.task(devices="gpu", arrays="numpy")
+    def greedy(name, failures):
+        with (tmp_path / name).open("a") as runs:
+            runs.write("x")
+            if runs.tell() <= failures:
+                raise type("OutOfMemoryError", (MemoryError,), {})
+
+    with Cluster() as cluster:
+        cluster.add("box", gpus=1, env=STAND_IN)
+        cluster.connect()
+        with passport.Fleet(store=store) as fleet:
+            assert fleet.submit(greedy, "crowded", 1).exception(60) is None
+            assert isinstance(fleet.submit(greedy, "too large", 9).exception(60), MemoryError)
+    assert (tmp_path / "too large").read_text() == "xx"
+
+
+@pytest.mark.slow
 def test_a_sweep_names_the_gpu_that_hangs(store):
     with Cluster() as cluster:
         cluster.add("box", gpus=2, env=STAND_IN | {"STAND_IN_HANGS": "nvmlDeviceGetUtilizationRates:GPU-1"})
