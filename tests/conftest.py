@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,6 +11,8 @@ from tests.clusters import isolate
 from tests.sweeps import only_disturbed
 
 HOME = isolate()
+# A shell's background jobs ignore Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from hypothesis import settings  # noqa: E402
 
