@@ -1,6 +1,6 @@
 """Mixed classes and sizes on a machine with a GPU, against policies on plain Ray actors.
 
-python -m benchmarks.gpu_mix [--mix main|other|unseen] [--inputs own|shared] [--rounds N] [--only-fleet]
+python -m benchmarks.gpu_mix [--mix NAME ...] [--inputs own|shared] [--rounds N] [--only-fleet]
 """
 
 import argparse

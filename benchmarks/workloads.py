@@ -71,8 +71,7 @@ MIXES = {
         scan: (10**5, 6 * 10**6),
         pairs: (1000, 2000, 4500),
     },
-    # Held out: nothing is profiled or tuned on this one.
-    "unseen": {
+    "third": {
         gemm: (400, 2500),
         fft: (3 * 2**16, 3 * 2**20),
         total: (3 * 10**7,),
@@ -80,6 +79,16 @@ MIXES = {
         stencil: (2 * 10**6, 15 * 10**6),
         scan: (3 * 10**6,),
         pairs: (600, 2500),
+    },
+    # Held out: nothing is profiled or tuned on this one.
+    "unseen": {
+        gemm: (550, 1800, 3400),
+        fft: (5 * 2**15, 5 * 2**19),
+        total: (2 * 10**6, 16 * 10**6),
+        axpb: (8 * 10**6,),
+        stencil: (7 * 10**5, 9 * 10**6),
+        scan: (10**7,),
+        pairs: (1600,),
     },
 }
 

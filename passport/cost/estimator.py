@@ -100,12 +100,17 @@ class Estimator:
         function, size = self.function(work), _size(work)
         passport_s = self._passport_s(work.kernel_class, work.dtype, size, work.cores)
         factors, timed, output_bytes = zip(*self._by_model(work, function, size, columns), strict=True)
+        kinds = {columns.models.get(model) for model, c in function.corrections.items() if c.by_class}
         if len(function.offset_vector) != len(self.profiles):
             function.offset_vector = np.array(
                 [function.offsets.get(i, 0.0) + function.pace(i) for i in range(len(self.profiles))]
             )
         logs = np.array(factors)[columns.model_index] + function.offset_vector
         compute_s = (passport_s + columns.call_s) * np.exp(logs)
+        if "gpu" not in kinds:  # however slow it is on a core, that does not slow a GPU's launch
+            compute_s = np.where(
+                columns.among(["gpu"]), passport_s * np.exp(logs) + columns.call_s, compute_s
+            )
         copy_s, onward_s = max(output_bytes) * columns.download_s_per_byte, np.zeros(len(compute_s))
         if work.reader:
             copy_s, onward_s = onward_s, self._onward_s(work.reader, max(output_bytes), columns)

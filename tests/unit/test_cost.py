@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import passport
-from passport.cost import Curve, MatmulModel
+from passport.cost import Curve, Estimator, MatmulModel, Work
+from passport.placement.simulation import device
 from passport.report.metrics import Snapshot
 from passport.store.oracle import Entry, Oracle
 from tests.passports import column, measured, record, report
@@ -183,3 +184,13 @@ def test_only_a_rival_s_best_result_can_tie(store):
     rival = report("b", measured(2.0), measured(3.0, kernel="z", shared=True))
     record(store, {"a": [report("a", measured(1.0))], "b": [rival]})
     assert [e.doubt for e in store.oracle().winners()] == column(store, "SELECT doubt FROM fastest") == [None]
+
+
+def test_a_body_that_is_slow_on_a_core_is_not_thought_to_slow_a_gpus_launch():
+    estimator, work = Estimator(), Work("f", "", "all_pairs", size=1, devices=("cpu", "gpu"))
+    estimator.set_profile(0, device("core", {"all_pairs": 1e-3}))
+    estimator.set_profile(1, device("card", {"all_pairs": 1e-5}, device_kind="gpu"))
+    estimator.observe(work, 0, 0.1, 1, False, 0)
+    assert estimator.estimate(work).compute_s == pytest.approx([0.1, 1.15e-3], rel=0.01)
+    estimator.observe(work, 1, 0.02, 1, False, 0)
+    assert estimator.estimate(work).compute_s == pytest.approx([0.1, 0.02], rel=0.01)
