@@ -116,9 +116,8 @@ class PageLocked(Resident):
         def upload(self, value):
             if isinstance(value, np.ndarray):
                 value = self.transfers.upload(value)
-                self.uploaded.append(
-                    value
-                )  # or the next upload could take its memory while a kernel reads it
+                # Held, or the next upload could take its memory while a kernel reads it.
+                self.uploaded.append(value)
             return value
 
         def get(self, name):

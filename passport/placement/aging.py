@@ -55,8 +55,5 @@ class Aging:
 
     def _suited(self, sort: Sort) -> NDArray[np.bool_]:
         backlog, tuning = self._backlog, self._tuning
-        cost_s, cheap = (
-            backlog.cost_s[sort.row],
-            backlog.rank[sort.row] * tuning.band >= -math.log(tuning.suited),
-        )
+        cost_s, cheap = backlog.cost_s[sort.row], backlog.has_advantage(sort)
         return cheap | ((cost_s <= tuning.suited * sort.least_s) & (cost_s < np.inf))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from passport.cost import Estimator, Work
 from passport.cost.estimator import Vector
@@ -84,10 +85,14 @@ class Backlog:
         return sort
 
     def ranks(self, sort: Sort) -> Vector:
-        """Of a sort that was quoted, by device."""
+        """By device, at the present prices. The sort need not have tasks in the queue."""
         if not sort.is_priced:
             self._price(sort)
         return self.rank[sort.row]
+
+    def has_advantage(self, sort: Sort) -> NDArray[np.bool_]:
+        """By device: whether its priced cost there is nearly the least."""
+        return self.ranks(sort) * self._tuning.band >= -math.log(self._tuning.suited)
 
     def withdraw(self, ticket: Hashable) -> None:
         if place := self._places.pop(ticket, None):

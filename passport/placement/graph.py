@@ -19,7 +19,7 @@ class Graph:
     def __init__(self, home: str, spare_bytes: float = 0) -> None:
         """`home` is the node that the caller cannot outlive. Values there are safe.
 
-        `spare_bytes` may go to the means of making values again, before any is moved to spare those.
+        `spare_bytes` is room for the tasks and arguments that could make values again.
         """
         self._home = home
         self._spare_bytes = spare_bytes  # what is left of them

@@ -55,10 +55,10 @@ class SendingAhead:
 
     def _belongs_elsewhere(self, sort: Sort, index: int) -> bool:
         """Whether another device has the advantage, and handing it over takes less than running it here."""
-        ranks, tuning = self._backlog.ranks(sort), self._tuning
-        other = int(ranks.argmax())
-        handing_s = tuning.call_s + sort.busy_s[other] - sort.compute_s[other]
-        return ranks[index] * tuning.band < -math.log(tuning.suited) and handing_s < sort.busy_s[index]
+        if self._backlog.has_advantage(sort)[index]:
+            return False
+        other = int(self._backlog.ranks(sort).argmax())
+        return self._tuning.call_s + sort.busy_s[other] - sort.compute_s[other] < sort.busy_s[index]
 
     def least_priority(self, lane: Lane) -> float:
         pool, runs, backlog = lane.pool, lane.runs, self._backlog
