@@ -225,7 +225,7 @@ def test_a_chain_keeps_no_more_inputs_than_there_is_room_for(on_card, spare_mb, 
             world.save()
     gc.collect()
     assert len(inputs) <= most_kept and saves <= 220 / most_kept
-    world.kill("a")
+    world.kill_card() if on_card else world.kill("a")
     assert world.read(last) == 100 and len(world.runs) <= 101 + most_kept
 
 
