@@ -12,10 +12,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from passport.cluster.fleet.threads import Post, when_ready
 from passport.cluster.runtime.ray_internals import owner_of
+from passport.cluster.runtime.remote import patience_s
 from passport.cluster.tasks.values import Packed
 
 _MOST_OBJECTS, _MOST_BYTES = 64, 2**28  # in one task
-_PATIENCE_S, _SLOWEST_BYTES_PER_S = 10, 2e7
 
 
 class _Request(NamedTuple):
@@ -94,9 +94,8 @@ class Copies:
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
         }
         task: Any = self._copy_all.options(**self._options, **options)
-        found, *copies = task.remote(
-            [request.ref for request in requests], _PATIENCE_S + size_bytes / _SLOWEST_BYTES_PER_S
-        )
+        # Longer than a lane waits, since a copy that fails may cost the value.
+        found, *copies = task.remote([request.ref for request in requests], 2 * patience_s(size_bytes))
         when_ready(found, self._post, self._copied, node_id, queue, copies)
 
     def _copied(self, node_id: str, queue: deque[_Request], copies: list[Any], found: Any) -> None:

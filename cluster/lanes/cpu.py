@@ -8,11 +8,12 @@ from typing import Any
 
 import ray
 
-from passport.cluster.lanes.inputs import Fetcher, InputMissingError, each_once, opened, patience_s, to_torch
+from passport.cluster.lanes.inputs import Fetcher, InputMissingError, each_once, opened, to_torch
 from passport.cluster.lanes.programs import Programs, module_advice
 from passport.cluster.lanes.recent import RecentResults
 from passport.cluster.lanes.threads import ThreadLimit
 from passport.cluster.lanes.watchdog import Progress, Watchdog
+from passport.cluster.runtime.remote import patience_s
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.failures import Failure, add_note
 from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt, Stored

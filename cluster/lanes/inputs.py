@@ -10,12 +10,11 @@ import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayTaskError
 
 from passport.cluster.lanes.programs import advice_on_modules
+from passport.cluster.runtime.remote import patience_s
 from passport.cluster.tasks.messages import INPUT_MISSING, Call, Receipt, Stored
 from passport.cluster.tasks.values import Convert, Packed, read_only, repack, writable
 
 _TOGETHER_S = 0.05
-# An input that takes longer than this is asked about: its node may be frozen.
-_PATIENCE_S, _SLOWEST_BYTES_PER_S = 5, 2e7
 
 
 class InputMissingError(Exception):
@@ -71,10 +70,6 @@ class Fetcher:
         if type(argument) is Packed:
             return Staged(argument, argument.converted(convert, writable))
         return argument
-
-
-def patience_s(size_bytes: int) -> float:
-    return _PATIENCE_S + size_bytes / _SLOWEST_BYTES_PER_S
 
 
 def _get(stored: Stored) -> Any:
