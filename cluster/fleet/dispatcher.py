@@ -31,7 +31,7 @@ class Dispatcher:
         self.stopped = threading.Event()
         self.parts = Parts(registry, options, self.post, self._events.append, self.abort)
         self.callbacks = Worker("callbacks"), Worker("asyncio")  # a user's may block
-        self._closing = self._aborted = self._interrupted = False
+        self._closing = self._cancelling = self._aborted = self._interrupted = False
         self.awaited: set[TaskFuture] = set()
         self._tick_at = self._progress_at = self._saved_at = time.monotonic()
         self.thread = threading.Thread(target=self._run, name="passport-dispatcher", daemon=True)
@@ -95,6 +95,7 @@ class Dispatcher:
         self._closing = True
         if cancel:
             self._plan()  # as in other executors, what a free lane could take at submission counts as begun
+            self._cancelling = True
             self.parts.driver.cancel_pending()
 
     def abort(self, error: BaseException | None = None) -> None:
@@ -135,6 +136,8 @@ class Dispatcher:
         if not (self._closing and self.parts.graph.is_idle and self._inbox.empty()):
             return False
         self.parts.driver.report(g.CardClosing(None))
+        if not self._cancelling and not all(device.down for device in self.parts.view.devices()):
+            self.parts.driver.report(g.LastChance())
         return self.parts.graph.is_idle
 
     def _rescue(self) -> None:
@@ -172,11 +175,13 @@ class Dispatcher:
                     break
                 function, arguments = inbox.get()
                 function(*arguments)
-        if not self._aborted and not (self._closing and self.parts.graph.is_idle):
+        if not self._aborted:
             self._plan()
 
     def _plan(self) -> None:
         now, parts = time.monotonic(), self.parts
+        if self._cancelling:  # lanes may have handed tasks back
+            parts.driver.cancel_pending()
         if now >= self._tick_at:
             self._tick_at = now + _IDLE_TICK_S
             self._tick(now)

@@ -209,7 +209,7 @@ class Dispatches:
             self._tell(m.Overran(dispatch.run))
             self._receipts.accept(dispatch.origin, done)
             for task in returned:
-                self._driver.report(g.Returned(task))
+                self._driver.take_back(task)
             if any(task.state is not State.ACTIVE for task in dispatch.tasks.values()):
                 self._stop_at[dispatch] = 0
             elif not any(task.job.settings.timeout_s for task in dispatch.tasks.values()):

@@ -171,11 +171,15 @@ class TaskFuture(Future[Any]):
             self.data = data
             self._condition.notify_all()
 
-    def mark_cancelled(self) -> None:
-        """For the dispatcher, also of a future that is running."""
+    def mark_pending(self) -> None:
+        """For the dispatcher: it does not run after all."""
         with self._condition:
             if self.running():
                 self._state = _base.PENDING
+
+    def mark_cancelled(self) -> None:
+        """For the dispatcher, also of a future that is running."""
+        self.mark_pending()
         super().cancel()
         self.set_running_or_notify_cancel()
 

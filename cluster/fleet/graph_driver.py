@@ -95,7 +95,7 @@ class GraphDriver:
         if task.state is not ACTIVE:
             return False
         if task.inputs and not all(map(Graph.is_readable, task.inputs)):
-            self.report(g.Returned(task))
+            self.take_back(task)
             return False
         return self.start_ahead(task, placement)
 
@@ -104,6 +104,12 @@ class GraphDriver:
         if not (wanted := self.futures.start(task, placement)):
             self.report(g.Failed(task, CancelledError()))
         return wanted
+
+    def take_back(self, task: Value) -> None:
+        """Its lane did not begin it. Unless it ran before, it can be cancelled again."""
+        if task.state is ACTIVE and not task.faults and task.job.gpu_error is None:
+            self.futures.undo_start(task)
+        self.report(g.Returned(task))
 
     def withdraw(self, task: Value) -> None:
         """Its future is cancelled, or is to be although it is running."""

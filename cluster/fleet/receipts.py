@@ -152,7 +152,7 @@ class Receipts:
                 if value.facts and value.facts.key == key and (lost or value.facts.on_card):
                     self._report(g.Unreadable(value, value.data))
         if outcome in (wire.NOT_STARTED, wire.INPUT_MISSING):
-            self._report(g.Returned(task))
+            self._driver.take_back(task)
         else:
             self._raised(task, outcome, payload, place)
 

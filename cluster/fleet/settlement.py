@@ -42,6 +42,13 @@ class Settlement:
             future.placement = placement
         return True
 
+    def undo_start(self, task: Value) -> None:
+        if task in self._started:
+            self._started.remove(task)
+            if future := self._find(task):
+                future.placement = None
+                future.mark_pending()
+
     def place(self, task: Value, placement: Placement) -> None:
         if task in self._unsettled and (future := self._find(task)):
             future.placement = placement

@@ -27,6 +27,7 @@ class Graph:
         self._open: dict[Value, None] = {}  # the tasks that are WAITING or ACTIVE
         self._saving: dict[Value, None] = {}
         self._hosts: dict[str, Host] = {}
+        self._departed: list[Host] = []  # nodes that have left for good, while values were lost with them
         self._cards: dict[Hashable, Host] = {}
         self._due: deque[Value] = deque()  # tasks whose inputs need a new look
         self._out: list[g.Instruction] = []
@@ -63,7 +64,7 @@ class Graph:
 
     def close(self) -> None:
         """Let go of all that served only to make values again."""
-        for host in (*self._hosts.values(), *self._cards.values()):
+        for host in (*self._hosts.values(), *self._departed, *self._cards.values()):
             for value in host.values:
                 value.job, value.inputs = None, ()
             host.values.clear()
@@ -165,7 +166,7 @@ class Graph:
             self._lodge(value, node_id)
             self._out.append(g.Publish(value))
         elif card:
-            self._lose_from_card(value)
+            self._lose(value)
         self._free_if_unused(value)
         if card:
             self._save_if_unsafe(value)
@@ -178,7 +179,7 @@ class Graph:
     def _card_lost(self, card: Hashable) -> None:
         if host := self._cards.pop(card, None):
             for value in list(host.values):
-                self._lose_from_card(value)
+                self._lose(value)
 
     def _node_up(self, node_id: str) -> None:
         self._hosts.setdefault(node_id, Host(node_id)).lost = False
@@ -198,7 +199,13 @@ class Graph:
                 del self._saving[value]
                 self._free_if_unused(value)
             if for_good:
-                del self._hosts[node_id]
+                self._note_departed(self._hosts.pop(node_id))
+
+    def _last_chance(self) -> None:
+        for host in (*self._hosts.values(), *self._departed):
+            for value in list(host.values) if host.lost else ():
+                if value.held and value.job and value.facts and self._home not in value.facts.nodes:
+                    self._lose(value)
 
     _HANDLERS: dict[type, Callable[..., None]] = {
         g.Submitted: _submitted,
@@ -217,6 +224,7 @@ class Graph:
         g.NodeUp: _node_up,
         g.NodeDraining: _node_draining,
         g.NodeLost: _node_lost,
+        g.LastChance: _last_chance,
     }
 
     # Tasks
@@ -266,13 +274,17 @@ class Graph:
         """It is in that node's store. With no node, it is small or another's."""
         if node_id and node_id != self._home:
             # A node that is not known has left for good.
-            value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
+            value.host = self._hosts.get(node_id) or self._note_departed(Host(node_id, lost=True))
             value.host.values[value] = None
         if value.host and value.faults < value.retries:
             weigh(value)
             self._charge(value)
         else:
             self._forget_job(value)
+
+    def _note_departed(self, host: Host) -> Host:
+        self._departed = [*(each for each in self._departed if each.values), host]
+        return host
 
     def _charge(self, value: Value) -> None:
         value.charged_bytes = value.kept_bytes
@@ -286,12 +298,6 @@ class Graph:
             ):
                 self._save(value)
 
-    def _lose_from_card(self, value: Value) -> None:
-        """What the caller holds is made again at once, since it may be read after the Fleet has ended."""
-        self._lose(value)
-        if value.held:
-            self._begin(value)
-
     def _outlive_host(self, value: Value) -> None:
         assert value.host and value.facts
         others = value.facts.nodes - {value.host.node_id}
@@ -301,6 +307,7 @@ class Graph:
             self._lose(value)
 
     def _lose(self, value: Value) -> None:
+        """What the caller holds is made again at once, since it may be read after the Fleet has ended."""
         self._free_on_gpus(value)
         self._leave_host(value)
         if value.job is None:
@@ -308,6 +315,8 @@ class Graph:
             self._fail(value, TaskLostError(f"{what} was lost with its node, and cannot be made again"))
         else:
             value.state, value.data, value.faults = DROPPED, None, value.faults + 1
+            if value.held:
+                self._begin(value)
 
     def _free_if_unused(self, value: Value) -> None:
         """One that cannot be made again lives on for as long as a job that read it is kept."""

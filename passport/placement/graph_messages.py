@@ -105,6 +105,10 @@ class CardLost(NamedTuple):
     card: Hashable
 
 
+class LastChance(NamedTuple):
+    """No task will run later. So the lost values that the caller may yet read are to be made again now."""
+
+
 class Ready(NamedTuple):
     """Run this task. Answer with Made, Failed, Returned or Faulted."""
 
@@ -139,6 +143,6 @@ class Free(NamedTuple):
 
 Event = (
     Submitted | Sent | Made | Failed | Returned | Faulted | Unreadable | Copied | Released | Wanted | Saved
-    | NodeUp | NodeDraining | NodeLost | CardClosing | CardLost
+    | NodeUp | NodeDraining | NodeLost | CardClosing | CardLost | LastChance
 )  # fmt: skip
 Instruction = Ready | Find | Save | Publish | Free

@@ -98,6 +98,29 @@ def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_result_that_was_lost_can_be_read_after_the_end(cluster, tmp_path):
+    worker = cluster.add("doomed")
+    passport.sweep(TINY, nodes=worker.name, store=cluster.store)
+
+    class Prefer:
+        def allow(self, work, candidates):
+            return [c.device_id for c in candidates if c.node == worker.name or (tmp_path / "lost").exists()]
+
+    def make(name):
+        with (tmp_path / name).open("a") as runs:
+            runs.write("x")
+        return np.ones(10**6)
+
+    with passport.Fleet(store=cluster.store, policy=Prefer()) as fleet:
+        unread, read = fleet.submit(make, "unread"), fleet.submit(make, "read")
+        assert read.result(60).all() and unread.exception(60) is None and unread.placement.node == worker.name
+        (tmp_path / "lost").touch()
+        worker.kill()
+        eventually(lambda: all(v.node == "head" or v.finish_s is None for v in fleet.explain(abs, 1)))
+    assert unread.result(30).sum() == 1e6 and (tmp_path / "read").read_text() == "x"
+
+
+@pytest.mark.slow
 def test_a_node_that_joins_is_probed_and_used(cluster, fleet):
     cluster.add("late")
     eventually(lambda: column(cluster.store, "SELECT 1 FROM latest WHERE node = 'late'"), 120)

@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pytest
+import ray
 
 import passport
 from tests.clusters import eventually
@@ -162,3 +163,33 @@ def test_a_chain_does_not_keep_other_lanes_closed(swept):
         futures[100].result(60)
         assert fleet.submit(abs, -1).result(60) == 1 and not futures[7000].done()
         fleet.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("shape", ["chain", "batch"])
+def test_tasks_that_a_lane_hands_back_can_be_cancelled(swept, shape):
+    def submit(fates):
+        return chain(fleet, 0, fates) if shape == "chain" else [fleet.submit(nap, fate) for fate in fates]
+
+    def nap(fate):
+        time.sleep(bool(fate))
+
+    fleet = passport.Fleet(max_cpus=1)
+    for _ in range(2):
+        submit([None] * 30)[-1].result(60)
+    futures = submit([None] * 3 + ["slow"] * 30)
+    eventually(futures[4].running)
+    fleet.shutdown(cancel_futures=True)
+    assert sum(future.cancelled() for future in futures) >= 28
+
+
+def test_no_value_outlives_its_future_once_the_fleet_has_ended(swept):
+    def stored():
+        gc.collect()
+        return {ref.hex() for ref in gc.get_objects() if isinstance(ref, ray.ObjectRef)}
+
+    with passport.Fleet() as fleet:
+        futures = chain(fleet, np.zeros(20_000), [None] * 40)
+    refs = {future.ref().hex() for future in futures}
+    assert refs <= stored()
+    del futures
+    eventually(lambda: not refs & stored(), 5)
