@@ -4,7 +4,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from passport.kernels.contention import Contention, Crowds
 
@@ -192,5 +194,14 @@ def wait_until_quiet(patience_s: float = 0.5) -> None:
     while time.monotonic() < give_up:
         used_s = time.process_time()
         time.sleep(_QUIET_S)
-        if time.process_time() - used_s < _QUIET_S / 4:
+        if time.process_time() - used_s < _QUIET_S / 4 and _runnable_threads() <= 1:
             return
+
+
+def _runnable_threads() -> int:
+    """On Linux, this one included. A thread that others keep off its core uses no time, and yet spins."""
+    count = 0
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # it has ended
+            count += path.read_bytes().rpartition(b")")[2].startswith(b" R")
+    return count

@@ -1,4 +1,9 @@
+import hashlib
 import itertools
+import os
+import subprocess
+import sys
+import threading
 import time
 
 import numpy as np
@@ -115,3 +120,29 @@ def test_no_kernel_is_timed_while_the_threads_of_blas_spin(monkeypatch):
     )
     Prober(CPU, both, 100).run()
     assert shares and sum(share > 0.7 for share in shares) <= 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling classes")
+def test_a_spinning_thread_that_is_kept_off_its_core_does_not_pass_for_quiet():
+    core, spinning = {min(os.sched_getaffinity(0))}, threading.Event()
+
+    def spin():
+        spinning.set()
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 2_000_000)  # without Python's global lock
+
+    spinner = threading.Thread(target=spin)
+    with subprocess.Popen([sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=-1) as rival:
+        try:
+            os.sched_setaffinity(rival.pid, core)
+            rival.stdout.readline()
+            spinner.start()
+            spinning.wait()
+            time.sleep(0.02)
+            os.sched_setaffinity(spinner.native_id, core)
+            os.sched_setscheduler(spinner.native_id, os.SCHED_IDLE, os.sched_param(0))
+            began = time.monotonic()
+            timing.wait_until_quiet(0.2)
+            assert time.monotonic() - began >= 0.2
+        finally:
+            rival.kill()
+    spinner.join()
