@@ -141,6 +141,7 @@ def test_doubt_is_marked_in_every_answer(store, a, b, doubt, basis):
     assert marked == (basis == "doubtful")
 
 
+@pytest.mark.slow
 def test_tiled_kernels_are_right_with_every_epilogue():
     from passport.kernels.cpu.tiled import TILES, matmul
 
@@ -152,6 +153,7 @@ def test_tiled_kernels_are_right_with_every_epilogue():
         )
 
 
+@pytest.mark.slow
 def test_measured_tiles_feed_the_model_and_explain(store, cli):
     from passport.kernels import host
     from passport.kernels.probe import Prober

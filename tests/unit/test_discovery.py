@@ -181,11 +181,13 @@ def test_cupy_against_the_driver(builds, cuda, cause):
     assert cause in problem and f"[cuda{cuda}]" in fix and software.cupy_problems(["cupy-cuda12x"], 13) == []
 
 
+@pytest.mark.slow
 def test_a_check_needs_no_writable_home(cli, store):
     rows = cli.json("check", "--store", store.path, env=os.environ | {"HOME": "/proc/nowhere"})
     assert rows[0]["status"] == "ok" and not rows[0]["compared"]
 
 
+@pytest.mark.slow
 def test_kernels_can_be_audited_for_other_machines(cli, store):
     from tests.passports import record, report
 

@@ -290,6 +290,7 @@ def broken(name, status, reason):
     return gpu(name, status).model_copy(update={"reason": reason})
 
 
+@pytest.mark.slow
 def test_three_failed_probes_cost_a_device_its_rank_until_one_succeeds(store, cli):
     sweeps(store, 1, a=gpu("g"), b=gpu("h", 2))
     for status in ("failed", "busy", "timeout", "not_probed", "busy"):

@@ -60,6 +60,7 @@ def test_the_report(browser, filled, cli, tmp_path):
     eventually(lambda: page.locator("#devices tbody tr").count() == 1)
 
 
+@pytest.mark.slow
 def test_the_report_marks_a_doubtful_result(browser, store, cli, tmp_path):
     record(store, {"a": 1.0, "b": [report("b", measured(2.0, shared=True))]})
     cli("report", "--store", store.path)
@@ -104,6 +105,7 @@ def test_serve_is_live_and_read_only(served, filled):
     ] == [404, 501, 403]
 
 
+@pytest.mark.slow
 def test_prometheus_scrapes_it_and_raises_the_alert(served, tmp_path):
     scrape = {"job_name": "passport", "scrape_interval": "1s", "static_configs": [{"targets": [served]}]}
     config = {

@@ -207,6 +207,7 @@ def test_the_caller_in_a_container(nvml, monkeypatch, tmp_path, mapped, listed, 
     assert Inspector.strangers(None, {"GPU-a1": None}, [5]) == {"GPU-a1": busy}
 
 
+@pytest.mark.slow
 def test_gpus_of_namesakes_are_watched_for_drift(store, tmp_path):
     def pod(node_id, *gpu_ids, cpu=True):
         devices = [report("host/cpu").device] * cpu + [report(id_, kind="gpu").device for id_ in gpu_ids]

@@ -146,6 +146,7 @@ RESULTS = st.one_of(st.sampled_from(["busy", "failed"]), st.integers(1, 50).map(
 
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.booleans(), st.dictionaries(st.sampled_from("abc"), RESULTS)), max_size=4))
+@pytest.mark.slow
 def test_the_winner_is_the_best_present_device_by_its_last_verdict(tmp_path_factory, sweeps):
     store, last, present = Store(tmp_path_factory.mktemp("store")), {}, set()
     for whole, nodes in sweeps:
