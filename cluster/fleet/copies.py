@@ -16,6 +16,7 @@ from passport.cluster.runtime.remote import patience_s
 from passport.cluster.tasks.values import Packed
 
 _MOST_OBJECTS, _MOST_BYTES = 64, 2**28  # in one task
+_LEAST_PATIENCE_S = 10  # longer than a lane waits, since a copy that fails may cost the value
 
 
 class _Request(NamedTuple):
@@ -94,8 +95,9 @@ class Copies:
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
         }
         task: Any = self._copy_all.options(**self._options, **options)
-        # Longer than a lane waits, since a copy that fails may cost the value.
-        found, *copies = task.remote([request.ref for request in requests], 2 * patience_s(size_bytes))
+        found, *copies = task.remote(
+            [request.ref for request in requests], patience_s(size_bytes, _LEAST_PATIENCE_S)
+        )
         when_ready(found, self._post, self._copied, node_id, queue, copies)
 
     def _copied(self, node_id: str, queue: deque[_Request], copies: list[Any], found: Any) -> None:

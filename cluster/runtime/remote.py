@@ -23,7 +23,7 @@ from passport.model import scratch
 from passport.model.errors import ClusterError, PassportError, one_line
 
 _INLINE_BYTES = 90_000
-_PATIENCE_S, _SLOWEST_BYTES_PER_S = 5, 2e7
+_SLOWEST_BYTES_PER_S = 2e7
 _pickling = threading.Lock()
 
 
@@ -91,9 +91,9 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
-def patience_s(size_bytes: int) -> float:
+def patience_s(size_bytes: int, least_s: float = 5) -> float:
     """If an object takes longer than this to arrive, its node may be frozen."""
-    return _PATIENCE_S + size_bytes / _SLOWEST_BYTES_PER_S
+    return least_s + size_bytes / _SLOWEST_BYTES_PER_S
 
 
 class ActorLostError(ClusterError):

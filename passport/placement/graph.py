@@ -135,7 +135,7 @@ class Graph:
     def _unreadable(self, value: Value, data: Any) -> None:
         if value.state is DONE and value.data is data:
             self._lose(value)
-        if value.state is DROPPED and (value.held or value.readers):
+        if value.state is DROPPED and value.readers:
             self._begin(value)
 
     def _copied(self, value: Value, node_id: str, gpu: str | None) -> None:

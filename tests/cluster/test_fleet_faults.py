@@ -33,6 +33,16 @@ def here():
     return os.environ["PASSPORT_NODE_NAME"]
 
 
+def only_on(node, until):
+    """A policy that holds until that file exists."""
+
+    class OnlyOn:
+        def allow(self, work, candidates):
+            return [c.device_id for c in candidates if c.node == node.name or until.exists()]
+
+    return OnlyOn()
+
+
 def die_once(path):
     if not path.exists():
         path.touch()
@@ -74,16 +84,12 @@ def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
     worker = cluster.add(fault.name)
     passport.sweep(TINY, nodes=worker.name, store=cluster.store)
 
-    class Prefer:
-        def allow(self, work, candidates):
-            return [c.device_id for c in candidates if c.node == worker.name or (tmp_path / "lost").exists()]
-
     def stuck():
         (tmp_path / here()).touch()
         time.sleep(600 * (here() != "head"))
         return here()
 
-    with passport.Fleet(store=cluster.store, policy=Prefer()) as fleet:
+    with passport.Fleet(store=cluster.store, policy=only_on(worker, until=tmp_path / "lost")) as fleet:
         unfetched = fleet.submit(np.add, fleet.submit(np.ones, 10**6), 1)
         assert unfetched.exception(60) is None and unfetched.placement.node == worker.name
         running, resolutions = fleet.submit(passport.task(timeout=6)(stuck)), []
@@ -102,16 +108,12 @@ def test_a_result_that_was_lost_can_be_read_after_the_end(cluster, tmp_path):
     worker = cluster.add("doomed")
     passport.sweep(TINY, nodes=worker.name, store=cluster.store)
 
-    class Prefer:
-        def allow(self, work, candidates):
-            return [c.device_id for c in candidates if c.node == worker.name or (tmp_path / "lost").exists()]
-
     def make(name):
         with (tmp_path / name).open("a") as runs:
             runs.write("x")
         return np.ones(10**6)
 
-    with passport.Fleet(store=cluster.store, policy=Prefer()) as fleet:
+    with passport.Fleet(store=cluster.store, policy=only_on(worker, until=tmp_path / "lost")) as fleet:
         unread, read = fleet.submit(make, "unread"), fleet.submit(make, "read")
         assert read.result(60).all() and unread.exception(60) is None and unread.placement.node == worker.name
         (tmp_path / "lost").touch()
