@@ -1,12 +1,13 @@
 """The planner on a simulated machine, told what a Fleet would tell it."""
 
-import heapq
 from collections import deque
+from dataclasses import dataclass
+from itertools import count
 
 from passport.cost import Work
 from passport.placement import Planner
 from passport.placement import messages as m
-from passport.placement.planner import BATCH_S, GPU_BATCH_S
+from passport.placement.following import Following
 from passport.placement.simulation import device
 from passport.placement.values import Facts, State, Value
 
@@ -20,7 +21,17 @@ def profile_of(each):
     return device(each.name, each.times_s, **facts)
 
 
-class SimulatedFleet:
+@dataclass(eq=False)
+class Batch:
+    run: m.Run
+    turn: int
+
+    @property
+    def tasks(self):
+        return self.run.tickets
+
+
+class SimulatedFleet(Following):
     """A lane reports a run when all its tasks have ended. A message takes `latency_s` each way.
 
     `calibrated`: each kind of task has been timed on each device. `submit_s` passes between submissions.
@@ -37,13 +48,13 @@ class SimulatedFleet:
         guesses=None,
     ):
         self.machine, self.planner = machine, planner or Planner()
+        super().__init__(self.planner, {})
         self._latency_s = latency_s
         self._ids = [(d.name, n) for d in machine.devices for n in range(d.lanes)]
         self._lanes = {lane_id: lane for lane, lane_id in enumerate(self._ids)}
         self._queues = [deque() for _ in self._ids]  # tasks that have reached the lane, with their runs
-        self._runs = [deque() for _ in self._ids]  # not yet reported
-        self._candidates = [[] for _ in self._ids]  # to be sent ahead, the oldest first
-        self._lane_of = {}
+        self._batches = {lane_id: deque() for lane_id in self._ids}  # not yet reported
+        self._turns = count()
         self._values, self._works, self._events = [], {}, []
         sizes = {step.kind: step.size_bytes for step in machine.steps if step.kind}
         able = {kind: [d for d in machine.devices if kind in d.times_s] for kind in sizes}
@@ -64,7 +75,9 @@ class SimulatedFleet:
 
     def _submit(self, number):
         step = self.machine.steps[number]
-        task = Value(number, tuple(self._values[source] for source in step.inputs), step.kind or "")
+        task = Value(
+            number, tuple(self._values[source] for source in step.inputs), step.kind or "", serial=number
+        )
         task.held = not self.machine.readers[number]
         self._values.append(task)
         if step.kind is None:
@@ -76,7 +89,7 @@ class SimulatedFleet:
                 value.facts.uses += 1
         if not self._queue_if_ready(task):
             self._events.append(m.Foreseen(task, self._works[step.kind]))
-            self._consider(task)
+            self.consider(task)
         return True
 
     def _facts(self, value, place):
@@ -104,59 +117,46 @@ class SimulatedFleet:
             for run in self.planner.handle(events, self.machine.now):
                 assert type(run) is m.Run, run
                 self._send(run)
-            self._send_ahead()
+            self.send()
         for lane, queue in enumerate(self._queues):
             if queue and lane not in self.machine.held:
                 self.machine.give(queue[0][0].job, lane)
 
     def _send(self, run):
-        lane = self._lanes[run.lane]
-        self._runs[lane].append(run)
-        self._lane_of |= dict.fromkeys(run.tickets, lane)
-        for task in run.tickets:
+        batch = Batch(run, next(self._turns))
+        self._batches[run.lane].append(batch)
+        self._places |= {task: (batch, place) for place, task in enumerate(run.tickets)}
+        for task in () if run.ahead else run.tickets:
             for reader in task.readers:
-                self._consider(reader)
-        self.machine.after(self._latency_s, self._deliver, run, lane)
+                self.consider(reader)
+        self.machine.after(self._latency_s, self._deliver, run, self._lanes[run.lane])
+        return batch
 
-    def _consider(self, task):
-        """When it begins to wait, and when one of its inputs is sent or made."""
-        if task.state is State.WAITING:
-            for lane in {self._lane_of[value] for value in task.inputs if value in self._lane_of}:
-                heapq.heappush(self._candidates[lane], task.job)
+    def priority(self, task):
+        return 0
 
-    def _send_ahead(self):
-        for lane, heap in enumerate(self._candidates):
-            if not heap or self.planner.least_priority_behind(self._ids[lane]) > 0:
-                continue
-            most_s = GPU_BATCH_S if self.machine.device_of(lane).bus_bytes_per_s else BATCH_S
-            ends, held_s, added_s, chosen = {}, 0.0, 0.0, []
-            for run in self._runs[lane]:
-                held_s += run.predicted_s * len(run.tickets)
-                ends |= dict.fromkeys(run.tickets, self.machine.now + held_s)
-            while heap and added_s < most_s:
-                task = self._values[heapq.heappop(heap)]
-                if (cost_s := self._quote(lane, task, ends, added_s)) is not None:
-                    task.state, added_s = State.ACTIVE, added_s + cost_s
-                    ends[task] = self.machine.now + held_s + added_s
-                    chosen.append(task)
-                    for reader in task.readers:
-                        heapq.heappush(heap, reader.job)
-            if chosen:
-                run = m.Run(self._ids[lane], chosen, added_s / len(chosen), ahead=True)
-                self._events.append(m.Followed(run))
-                self._send(run)
+    def is_at_lane(self, batch):
+        return batch in self._batches[batch.run.lane]
 
-    def _quote(self, lane, task, ends, added_s):
-        """It may follow if each input is made by this lane, or exists and is not on another card alone."""
-        place, work = self.machine.device_of(lane), self._work(task)
-        lacking = [value for value in task.inputs if value.state is not State.DONE]
-        if task.state is not State.WAITING or not all(value in ends for value in lacking):
-            return None
-        if any(source.on_card and place.name not in source.gpus for source in work.sources):
-            return None
-        coming = tuple(facts.source() for value in lacking if (facts := self._facts(value, place)))
-        work = work._replace(sources=work.sources + coming)
-        return self.planner.quote_behind(self._ids[lane], work, max(map(ends.get, lacking)), added_s, task)
+    def held(self, lane):
+        return self._batches[lane]
+
+    def can_read(self, value, lane):
+        facts = value.facts
+        return value.state is State.DONE and not (facts and facts.on_card and lane[0] not in facts.gpus)
+
+    def work(self, task, lane):
+        place, work = self.machine.device_of(self._lanes[lane]), self._work(task)
+        coming = (self._facts(value, place) for value in task.inputs if value.state is not State.DONE)
+        return work._replace(sources=work.sources + tuple(facts.source() for facts in coming if facts))
+
+    def start(self, task):
+        task.state = State.ACTIVE
+        return True
+
+    def dispatch(self, run):
+        self._events.append(m.Followed(run))
+        return self._send(run)
 
     def _deliver(self, run, lane):
         for task in run.tickets:
@@ -172,10 +172,10 @@ class SimulatedFleet:
     def _report(self, run, lane):
         machine, timings = self.machine, []
         place = machine.device_of(lane)
-        self._runs[lane].popleft()
+        self._batches[run.lane].popleft()
         gpu = place.name if place.bus_bytes_per_s else None
         for task in run.tickets:
-            del self._lane_of[task]
+            del self._places[task]
             task.state, task.facts = State.DONE, self._facts(task, place)
             for value in task.inputs:
                 del value.readers[task]
@@ -184,7 +184,7 @@ class SimulatedFleet:
                     facts.nodes, facts.gpus = facts.nodes | {place.node}, facts.gpus | ({gpu} - {None})
             for reader in task.readers:
                 self._queue_if_ready(reader)
-                self._consider(reader)
+                self.consider(reader)
             _, began, ended = machine.ran[task.job]
             size_bytes = machine.steps[task.job].size_bytes
             timings.append(m.Timing(self._works[task.name], ended - began, 1, False, size_bytes))

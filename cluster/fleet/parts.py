@@ -108,7 +108,7 @@ class Parts:
         self._memory = MemoryReservations(post, self.janitor)
         receipts = Receipts(driver, self._copies, cards, forecasts)
         self.dispatches = Dispatches(driver, receipts, lanes, cards, self._memory, view, post, tell)
-        self.followers = Followers(self.planner, driver, self.dispatches, forecasts, tell)
+        self.followers = Followers(self.planner, driver, lanes, self.dispatches, forecasts, tell)
         self.sharing = Sharing(view, lanes, self._memory, tell)
         self.devices = Devices(lanes, view, tell, self.sharing.forget)
         self._autoscaling = Autoscaling(view, post, self.janitor)
