@@ -135,10 +135,13 @@ class Dispatcher:
     def _is_finished(self) -> bool:
         if not (self._closing and self.parts.graph.is_idle and self._inbox.empty()):
             return False
-        self.parts.driver.report(g.CardClosing(None))
-        if not self._cancelling and not all(device.down for device in self.parts.view.devices()):
-            self.parts.driver.report(g.LastChance())
-        return self.parts.graph.is_idle
+        parts = self.parts
+        parts.driver.report(g.CardClosing(None))
+        if not parts.graph.is_idle:
+            return False
+        if self._cancelling or all(device.down for device in parts.view.devices()):
+            return True
+        return parts.unread.secure() and parts.graph.is_idle
 
     def _rescue(self) -> None:
         """Results that were done can be read afterwards, if their GPUs hand them over in time."""
@@ -182,6 +185,8 @@ class Dispatcher:
         now, parts = time.monotonic(), self.parts
         if self._cancelling:  # lanes may have handed tasks back
             parts.driver.cancel_pending()
+        if self._closing:
+            parts.unread.limit_remakes(now, self._cancelling)
         if now >= self._tick_at:
             self._tick_at = now + _IDLE_TICK_S
             self._tick(now)

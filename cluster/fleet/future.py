@@ -155,6 +155,10 @@ class TaskFuture(Future[Any]):
             self._own_ref = ray.put(whole(data.open()) if type(data) is Packed else data)
         return self._own_ref
 
+    @property
+    def is_read(self) -> bool:
+        return self._copy is not NOTHING or self._exception is not None
+
     def settle(self, data: Any) -> None:
         """For the dispatcher."""
         self.data = data
@@ -185,7 +189,7 @@ class TaskFuture(Future[Any]):
 
     def _load(self, give_up: float | None) -> None:
         """Only running out of time raises. Any other error becomes the future's."""
-        if self._copy is not NOTHING or self._exception is not None:
+        if self.is_read:
             return
         value, error = NOTHING, None
         try:
@@ -195,7 +199,7 @@ class TaskFuture(Future[Any]):
         except Exception as failure:
             error = failure
         with self._condition:
-            if self._copy is NOTHING and self._exception is None:
+            if not self.is_read:
                 self._copy, self._exception = value, error
                 self._result = value if error is None else None
 

@@ -126,8 +126,10 @@ class GraphDriver:
             self.withdraw(task)
 
     def fail_all(self, error: BaseException | None) -> None:
-        error = CancelledError() if error is None else error
-        for task in list(self._graph.open_tasks):
+        self.fail(list(self._graph.open_tasks), CancelledError() if error is None else error)
+
+    def fail(self, tasks: list[Value], error: BaseException) -> None:
+        for task in tasks:
             self._tell(m.Withdrawn(task))
             self.report(g.Failed(task, error))
 

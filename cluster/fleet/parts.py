@@ -26,6 +26,7 @@ from passport.cluster.fleet.receipts import Receipts
 from passport.cluster.fleet.ref_watcher import RefWatcher
 from passport.cluster.fleet.sharing import Sharing
 from passport.cluster.fleet.threads import Post, Worker, log
+from passport.cluster.fleet.unread_results import UnreadResults
 from passport.cluster.nodes.head import head_node, stop_head
 from passport.cluster.runtime.connect import own_node
 from passport.cluster.runtime.ray_internals import connection
@@ -126,6 +127,9 @@ class Parts:
             on_disconnected=lambda reason: abort(ClusterError(reason)),
             share_gpus=options.share_gpus,
         )
+        self.unread = UnreadResults(
+            self.graph, driver, self.dispatches, self._inspectors, registry, post, self.news.cluster_state
+        )
 
     # What one part needs of another that is built later
 
@@ -213,7 +217,7 @@ class Parts:
         self.dispatches.abandon()
         self._ray_runs.stop_all()
         self._memory.expire(math.inf)
-        self.graph.close()
+        self.graph.close(self.driver.futures.held())
         self.driver.futures.close()
         for lane in self.lanes.by_id.values():
             self.lanes.discard(lane)

@@ -17,6 +17,22 @@ class Settlement:
         self._started: set[Value] = set()  # of those
         # Only futures that are passed on or have a large result, since watching costs a tiny task too much.
         self._watched: dict[Value, weakref.ref[TaskFuture]] = {}
+        self._keeps_refs = False
+
+    @property
+    def are_awaited(self) -> bool:
+        return bool(self._unsettled)
+
+    def held(self) -> list[Value]:
+        """The values of the futures that are watched."""
+        return list(self._watched)
+
+    def unread(self) -> list[Value]:
+        return [value for value, ref in self._watched.items() if (future := ref()) and not future.is_read]
+
+    def keep_refs(self) -> None:
+        """From now on, also those of results that cannot be made again: a silent node may come back."""
+        self._keeps_refs = True
 
     def add(self, future: TaskFuture) -> None:
         self._unsettled[future.value] = future
@@ -67,7 +83,7 @@ class Settlement:
         if value.state is State.FAILED:  # its error's traceback may come to hold the future
             self._watched.pop(value, None)
         if value not in self._unsettled:
-            if future and type(future.data) is InStore:
+            if future and type(future.data) is InStore and (value.error is None or not self._keeps_refs):
                 future.publish(data if value.error is None else Lost(value.error))
             return
         started = self._remove(value)

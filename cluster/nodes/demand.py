@@ -44,8 +44,7 @@ def read_state() -> ClusterState:
         }
         for node in state.node_states
     }
-    draining = (node.node_id.hex() for node in state.node_states if node.status == ray_internals.DRAINING)
-    return ClusterState(available, demands, frozenset(draining))
+    return ClusterState(available, demands, ray_internals.draining_nodes())
 
 
 @lru_cache(4096)

@@ -12,10 +12,7 @@ import ray
 from ray._private import services
 from ray._raylet import split_buffer, unpack_pickle5_buffers  # type: ignore[attr-defined]
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.core.generated.autoscaler_pb2 import DRAINING  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
-
-__all__ = ["DRAINING"]
 
 _PLAIN_ARRAY = re.compile(rb".{,20}numpy\.[\w.]+..._frombuffer.{,400}", re.DOTALL)  # its whole pickle
 
@@ -67,6 +64,11 @@ def loopback_only() -> Iterator[None]:
 def resource_state() -> Any:
     """The cluster as the autoscaler sees it."""
     return get_cluster_resource_state(internal_kv_get_gcs_client())
+
+
+def draining_nodes() -> frozenset[str]:
+    """The autoscaler's state shows a drain a moment later."""
+    return frozenset(ray._private.state.state.get_draining_nodes())
 
 
 def reveal_gpus() -> None:

@@ -30,13 +30,14 @@ def adopt(function: Any) -> Task:
         options.pop("max_calls", None)  # Ray's default
     # By memory Ray means the host's, and a GPU lane the card's.
     fits_lane = (gpus, cpus, options.get("memory", 0)) == (1, 1, 0) if gpus else cpus >= 1 and not cpus % 1
+    retries = options.get("max_retries", DEFAULT_RETRIES)
+    retries = 2**31 if retries < 0 else retries
     if fits_lane and options.keys() <= _FOR_LANES:
-        retries = options.get("max_retries", DEFAULT_RETRIES)
         return Task(body, devices="gpu" if gpus else "cpu", arrays="numpy").options(
-            num_cpus=cpus, memory=int(options.get("memory", 0)), retries=2**31 if retries < 0 else retries
+            num_cpus=cpus, memory=int(options.get("memory", 0)), retries=retries
         )
     # It asks for what a lane cannot give, such as a custom resource or an environment, so Ray runs it.
-    task = Task(body)
+    task = Task(body).options(retries=retries)
     options.pop("max_calls", None)
     task.ray_options = options
     return task

@@ -4,7 +4,8 @@ Events go in and instructions come out. Nothing here recurses, so a chain may be
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from passport.model.errors import TaskLostError
@@ -27,7 +28,6 @@ class Graph:
         self._open: dict[Value, None] = {}  # the tasks that are WAITING or ACTIVE
         self._saving: dict[Value, None] = {}
         self._hosts: dict[str, Host] = {}
-        self._departed: list[Host] = []  # nodes that have left for good, while values were lost with them
         self._cards: dict[Hashable, Host] = {}
         self._due: deque[Value] = deque()  # tasks whose inputs need a new look
         self._out: list[g.Instruction] = []
@@ -62,11 +62,12 @@ class Graph:
         """An input of an active task may cease to be."""
         return value.state is DONE and not (value.host and value.host.lost)
 
-    def close(self) -> None:
-        """Let go of all that served only to make values again."""
-        for host in (*self._hosts.values(), *self._departed, *self._cards.values()):
-            for value in host.values:
-                value.job, value.inputs = None, ()
+    def close(self, held: Iterable[Value]) -> None:
+        """Let go of all that served only to make values again. `held` are those that the caller holds."""
+        hosts = *self._hosts.values(), *self._cards.values()
+        for value in chain(held, *(host.values for host in hosts)):
+            value.job, value.inputs = None, ()
+        for host in hosts:
             host.values.clear()
         self._saving.clear()
 
@@ -199,13 +200,12 @@ class Graph:
                 del self._saving[value]
                 self._free_if_unused(value)
             if for_good:
-                self._note_departed(self._hosts.pop(node_id))
+                del self._hosts[node_id]
 
-    def _last_chance(self) -> None:
-        for host in (*self._hosts.values(), *self._departed):
-            for value in list(host.values) if host.lost else ():
-                if value.held and value.job and value.facts and self._home not in value.facts.nodes:
-                    self._lose(value)
+    def _last_chance(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if value.job and value.host and value.host.lost:
+                self._lose(value)
 
     _HANDLERS: dict[type, Callable[..., None]] = {
         g.Submitted: _submitted,
@@ -274,17 +274,13 @@ class Graph:
         """It is in that node's store. With no node, it is small or another's."""
         if node_id and node_id != self._home:
             # A node that is not known has left for good.
-            value.host = self._hosts.get(node_id) or self._note_departed(Host(node_id, lost=True))
+            value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
             value.host.values[value] = None
         if value.host and value.faults < value.retries:
             weigh(value)
             self._charge(value)
         else:
             self._forget_job(value)
-
-    def _note_departed(self, host: Host) -> Host:
-        self._departed = [*(each for each in self._departed if each.values), host]
-        return host
 
     def _charge(self, value: Value) -> None:
         value.charged_bytes = value.kept_bytes

@@ -106,7 +106,9 @@ class CardLost(NamedTuple):
 
 
 class LastChance(NamedTuple):
-    """No task will run later. So the lost values that the caller may yet read are to be made again now."""
+    """No task will run later. So those of these values that are lost are to be made again now."""
+
+    values: Sequence[Value]
 
 
 class Ready(NamedTuple):

@@ -4,9 +4,12 @@ import time
 
 import numpy as np
 import pytest
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from threadpoolctl import threadpool_info
 
 import passport
+from passport.cluster.fleet import unread_results
 from passport.model.errors import TaskLostError
 from tests.clusters import Cluster, eventually
 from tests.panels import TINY
@@ -108,18 +111,58 @@ def test_a_result_that_was_lost_can_be_read_after_the_end(cluster, tmp_path):
     worker = cluster.add("doomed")
     passport.sweep(TINY, nodes=worker.name, store=cluster.store)
 
-    def make(name):
+    def make(name, *inputs):
         with (tmp_path / name).open("a") as runs:
             runs.write("x")
         return np.ones(10**6)
 
+    # Ray itself runs these.
+    on_ray = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(worker.ray_node_id, True)}
     with passport.Fleet(store=cluster.store, policy=only_on(worker, until=tmp_path / "lost")) as fleet:
-        unread, read = fleet.submit(make, "unread"), fleet.submit(make, "read")
-        assert read.result(60).all() and unread.exception(60) is None and unread.placement.node == worker.name
+        made = {name: fleet.submit(make, name) for name in ("read", "unread", "cached")}
+        made["by Ray"] = fleet.submit(ray.remote(**on_ray)(make), "by Ray", fleet.submit(np.ones, 10**6))
+        made["once"] = fleet.submit(ray.remote(**on_ray, max_retries=0)(make), "once")
+        assert all(f.exception(60) is None and f.placement.node == worker.name for f in made.values())
         (tmp_path / "lost").touch()
-        worker.kill()
-        eventually(lambda: all(v.node == "head" or v.finish_s is None for v in fleet.explain(abs, 1)))
-    assert unread.result(30).sum() == 1e6 and (tmp_path / "read").read_text() == "x"
+        # The copy that this leaves on the head may be evicted at any time.
+        fleet.submit(passport.task(device="head")(len), made["cached"]).result(60)
+        assert made["read"].result(60).all()
+        worker.kill()  # the Fleet has yet to hear of it
+    runs = {name: len((tmp_path / name).read_text()) for name in made}
+    assert runs == {"read": 1, "unread": 2, "cached": 2, "by Ray": 2, "once": 1}
+    assert all(made[name].result(30).sum() == 1e6 for name in made.keys() - {"once"})
+
+
+@pytest.mark.slow
+def test_remakes_neither_hold_up_the_end_nor_cost_a_silent_node_s_results(cluster, tmp_path, monkeypatch):
+    worker = cluster.add("silent")
+    passport.sweep(TINY, nodes=worker.name, store=cluster.store)
+    policy = only_on(worker, until=tmp_path / "lost")
+    fleets = hopeless, cancelled, blocked = [
+        passport.Fleet(store=cluster.store, policy=policy, idle_s=0.1) for _ in range(3)
+    ]
+    once = hopeless.submit(passport.task(retries=0)(np.ones), 10**6)
+    results = [once, hopeless.submit(np.abs, once), *(fleet.submit(np.ones, 10**6) for fleet in fleets[1:])]
+    assert all(future.exception(60) is None and future.placement.node == worker.name for future in results)
+    (tmp_path / "lost").touch()
+    on_head = NodeAffinitySchedulingStrategy(cluster.nodes["head"].ray_node_id, False)
+    hog = ray.remote(num_cpus=2, scheduling_strategy=on_head)(type("Hog", (), {})).remote()
+    ray.get(hog.__ray_ready__.remote(), timeout=60)
+    worker.signal(signal.SIGSTOP)
+    try:
+        for fleet in fleets:
+            eventually(lambda f=fleet: all(v.node == "head" or not v.finish_s for v in f.explain(abs, 1)))
+        monkeypatch.setattr(unread_results, "PATIENCE_S", 600)
+        hopeless.shutdown()
+        reader = cancelled.submit(len, results[2])
+        cancelled.shutdown(cancel_futures=True)
+        monkeypatch.setattr(unread_results, "PATIENCE_S", 1)
+        blocked.shutdown()
+    finally:
+        worker.signal(signal.SIGCONT)
+        ray.kill(hog)
+    assert reader.cancelled() and [ray.get(future.ref(), timeout=60).sum() for future in results] == [1e6] * 4
+    worker.kill()
 
 
 @pytest.mark.slow

@@ -69,6 +69,10 @@ def test_an_idle_fleet_lets_a_node_idle_and_a_draining_one_loses_nothing(cluster
     with passport.Fleet(store=cluster.store, idle_s=0.1) as fleet:
         assert fleet.submit(passport.task(device="worker")(here)).result(60) == "worker"
         eventually(lambda: idle_ms() > 1000, 40)
+        hasty = passport.Fleet(store=cluster.store, idle_s=0.1)
+        early = hasty.submit(passport.task(device="worker", retries=0)(np.ones), 10**6)
+        assert early.exception(60) is None
+        hasty._dispatcher.parts.membership._read_state = lambda: None  # it ends before its next look
         once = fleet.submit(passport.task(device="worker", retries=0)(np.ones), 10**6)
         running = fleet.submit(
             passport.task(device="worker", retries=0)(lambda: time.sleep(6) or bytes(10**6))
@@ -77,10 +81,12 @@ def test_an_idle_fleet_lets_a_node_idle_and_a_draining_one_loses_nothing(cluster
         reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
         command = [*RAY, "drain-node", f"--address={cluster.address}", f"--node-id={node_id}", *reason]
         subprocess.run([*command, "--deadline-remaining-seconds=300"], check=True)
+        hasty.shutdown()
         eventually(lambda: "its node is draining" in [verdict.reason for verdict in fleet.explain(here)])
         assert set(fleet.map(here, range(40))) == {"head"}
     worker.kill()
     assert (once.result(30).sum(), len(running.result(30))) == (10**6, 10**6)
+    assert early.result(30).all()
     assert own_threads() == []
 
 

@@ -278,7 +278,7 @@ def test_generated_histories_give_the_serial_answers(seed):
             world.nodes.append(f"n{number}")
             world.tell(g.NodeUp(f"n{number}"))
     world.finish("home")
-    world.tell(g.LastChance())
+    world.tell(g.LastChance(list(expected)))
     world.finish("home")
     assert all(Graph.is_readable(task) or task.job is None for task in expected)
     for task, right in expected.items():
