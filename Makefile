@@ -25,16 +25,23 @@ test-slow: dev
 
 # A sweep, queries and a Fleet, with every dependency at its floor in pyproject.toml.
 test-oldest: oldest
-	$(OLDEST)/bin/python -m pytest -q tests/unit/test_views.py tests/unit/test_transfer.py \
-		tests/unit/test_kernels.py::test_every_cpu_kernel_is_right_at_awkward_sizes \
-		tests/unit/test_durability.py::test_every_released_format_opens_whole \
-		tests/cluster/test_starting.py::test_embedded_ray_keeps_to_loopback \
-		'tests/cluster/test_unlike_gpus.py::test_a_task_gets_the_very_gpu_that_was_chosen[plain]' \
+	$(MAKE) --no-print-directory -j2 test-oldest-unit test-oldest-cluster
+	$(OLDEST)/bin/python -m pytest -q \
 		$(foreach name,control executor tasks,tests/two_nodes/test_$(name).py::TestOneFleet) \
 		tests/two_nodes/test_control.py::test_a_runtime_env_brings_a_module_that_the_nodes_lack \
 		tests/two_nodes/test_neighbours.py::TestUnderAFlood::test_the_backlog_shows_to_the_autoscaler \
 		tests/two_nodes/test_neighbours.py::test_a_reservation_is_not_removed_while_ray_grants_it \
 		tests/two_nodes/test_neighbours.py::test_idle_lanes_go_back_and_nested_calls_finish
+
+test-oldest-unit:
+	$(OLDEST)/bin/python -m pytest -q tests/unit/test_views.py tests/unit/test_transfer.py \
+		tests/unit/test_kernels.py::test_every_cpu_kernel_is_right_at_awkward_sizes \
+		tests/unit/test_durability.py::test_every_released_format_opens_whole
+
+test-oldest-cluster:
+	$(OLDEST)/bin/python -m pytest -q tests/cluster/test_starting.py::test_embedded_ray_keeps_to_loopback \
+		'tests/cluster/test_unlike_gpus.py::test_a_task_gets_the_very_gpu_that_was_chosen[plain]' \
+		tests/cluster/test_fleet_faults.py::test_a_result_that_was_lost_can_be_read_after_the_end
 
 lint: dev
 	$(BIN)/ruff check .
