@@ -124,20 +124,17 @@ def test_no_kernel_is_timed_while_the_threads_of_blas_spin(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling classes")
 def test_a_spinning_thread_that_is_kept_off_its_core_does_not_pass_for_quiet():
-    core, spinning = {min(os.sched_getaffinity(0))}, threading.Event()
-
-    def spin():
-        spinning.set()
-        hashlib.pbkdf2_hmac("sha256", b"", b"", 2_000_000)  # without Python's global lock
-
-    spinner = threading.Thread(target=spin)
+    core = {min(os.sched_getaffinity(0))}
+    # It runs without Python's global lock.
+    spinner = threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 4_000_000))
     with subprocess.Popen([sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=-1) as rival:
         try:
             os.sched_setaffinity(rival.pid, core)
             rival.stdout.readline()
             spinner.start()
-            spinning.wait()
-            time.sleep(0.02)
+            # Until it is in its loop, it may sleep on a lock or on the disk.
+            while time.clock_gettime(time.pthread_getcpuclockid(spinner.ident)) < 0.05:
+                time.sleep(0.005)
             os.sched_setaffinity(spinner.native_id, core)
             os.sched_setscheduler(spinner.native_id, os.SCHED_IDLE, os.sched_param(0))
             began = time.monotonic()
