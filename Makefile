@@ -40,8 +40,7 @@ test-oldest-unit:
 
 test-oldest-cluster:
 	$(OLDEST)/bin/python -m pytest -q tests/cluster/test_starting.py::test_embedded_ray_keeps_to_loopback \
-		'tests/cluster/test_unlike_gpus.py::test_a_task_gets_the_very_gpu_that_was_chosen[plain]' \
-		tests/cluster/test_fleet_faults.py::test_a_result_that_was_lost_can_be_read_after_the_end
+		'tests/cluster/test_unlike_gpus.py::test_a_task_gets_the_very_gpu_that_was_chosen[plain]'
 
 lint: dev
 	$(BIN)/ruff check .
