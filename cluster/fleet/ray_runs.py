@@ -6,14 +6,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError, RayTaskError
-from ray.experimental import get_local_object_locations
 
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver
 from passport.cluster.fleet.job import new_key
 from passport.cluster.fleet.threads import Post, Worker, when_ready
 from passport.cluster.runtime.connect import require_connection
-from passport.cluster.runtime.ray_internals import is_client
+from passport.cluster.runtime.ray_internals import locations_of
 from passport.cluster.runtime.reservations import NODE_ID
 from passport.cluster.tasks.failures import with_trace
 from passport.cluster.tasks.values import unpack
@@ -105,8 +104,8 @@ class RayRuns:
                     task, Placement(node.name, device.device_id, device.device_kind, None, actual_s)
                 )
             # Ray cannot make it again by itself if a lane made an input, so the graph must know its node.
-            place = {} if is_client() or not node else get_local_object_locations([value]).get(value, {})
-            if node_id in place.get("node_ids", ()):
+            place = locations_of([value]).get(value, {})
+            if node and node_id in place.get("node_ids", ()):
                 facts = Facts(new_key(), place["object_size"], None, frozenset([node_id]))
                 self._driver.report(g.Made(task, value, facts, node_id))
             else:

@@ -5,12 +5,10 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ray.experimental import get_local_object_locations
-
 from passport.cluster.fleet.inspectors import Inspectors
 from passport.cluster.fleet.threads import Post, log, when_ready
 from passport.cluster.runtime.connect import own_node
-from passport.cluster.runtime.ray_internals import is_client, plain_arrays_among
+from passport.cluster.runtime.ray_internals import locations_of, plain_arrays_among
 from passport.cluster.runtime.remote import ready_among
 from passport.cluster.tasks.outlines import likeness
 from passport.model.lru import ByteLru
@@ -91,7 +89,7 @@ class RefWatcher:
 
     def _describe_ready(self, pending: list[Any]) -> list[Any]:
         ready = ready_among(pending, fetching=False) or ready_among(pending, _POLL_S, 1, fetching=False)
-        places = {} if is_client() or not ready else get_local_object_locations(ready)
+        places = locations_of(ready)
         # Plain arrays on this node take a third of the time here. Other values may be costly to unpickle.
         here = [r for r, at in places.items() if self._node in at["node_ids"] and not at.get("did_spill")]
         seen: set[Any] = set()

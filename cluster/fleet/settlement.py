@@ -20,7 +20,7 @@ class Settlement:
         self._keeps_refs = False
 
     @property
-    def are_awaited(self) -> bool:
+    def has_unsettled(self) -> bool:
         return bool(self._unsettled)
 
     def held(self) -> list[Value]:
@@ -31,7 +31,7 @@ class Settlement:
         return [value for value, ref in self._watched.items() if (future := ref()) and not future.is_read]
 
     def keep_refs(self) -> None:
-        """From now on, also those of results that cannot be made again: a silent node may come back."""
+        """From now on, a failed remake leaves a future its old ref: a silent node may come back."""
         self._keeps_refs = True
 
     def add(self, future: TaskFuture) -> None:

@@ -59,7 +59,7 @@ class UnreadResults:
 
     def limit_remakes(self, now: float, cancelling: bool) -> None:
         """Call it at each turn while the Fleet closes. It drops those that are cancelled or get no lane."""
-        if self._driver.futures.are_awaited:
+        if self._driver.futures.has_unsettled:
             return
         self._driver.futures.keep_refs()
         if self._stalled_at is None or self._dispatches.count or not self._graph.open_tasks:

@@ -12,6 +12,7 @@ import ray
 from ray._private import services
 from ray._raylet import split_buffer, unpack_pickle5_buffers  # type: ignore[attr-defined]
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental import get_local_object_locations
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 _PLAIN_ARRAY = re.compile(rb".{,20}numpy\.[\w.]+..._frombuffer.{,400}", re.DOTALL)  # its whole pickle
@@ -64,6 +65,11 @@ def loopback_only() -> Iterator[None]:
 def resource_state() -> Any:
     """The cluster as the autoscaler sees it."""
     return get_cluster_resource_state(internal_kv_get_gcs_client())
+
+
+def locations_of(refs: list[Any]) -> dict[Any, Any]:
+    """By ref, its nodes and its size. A `ray://` client cannot know them."""
+    return {} if is_client() or not refs else get_local_object_locations(refs)
 
 
 def draining_nodes() -> frozenset[str]:

@@ -67,7 +67,7 @@ class Following[B: Batch](ABC):
 
     def consider(self, task: Value) -> None:
         """Call it when a task begins to wait, and when one of its inputs is sent or made."""
-        if (priority := self._priority(task)) is not None:
+        if (priority := self._priority_if_eligible(task)) is not None:
             places = filter(None, map(self._places.get, task.inputs))
             if latest := max((batch for batch, _ in places), key=lambda batch: batch.turn, default=None):
                 _push(self._candidates.setdefault(latest, []), task, priority)
@@ -84,7 +84,7 @@ class Following[B: Batch](ABC):
             if held := self.held(lane):
                 self._send_to(lane, held, heaps)
 
-    def _priority(self, task: Value) -> int | None:
+    def _priority_if_eligible(self, task: Value) -> int | None:
         if task.state is not State.WAITING or task.faults or len(task.inputs) > _MOST_INPUTS:
             return None
         return self.priority(task)
@@ -118,7 +118,7 @@ class Following[B: Batch](ABC):
                 added_s += cost_s
                 chosen[task] = held_s + added_s
                 for reader in task.readers:
-                    if (priority := self._priority(reader)) is not None:
+                    if (priority := self._priority_if_eligible(reader)) is not None:
                         _push(next_ones, reader, priority)
         if chosen:
             run = Run(lane, list(chosen), added_s / len(chosen), ahead=True)

@@ -106,7 +106,7 @@ class CardLost(NamedTuple):
 
 
 class LastChance(NamedTuple):
-    """No task will run later. So those of these values that are lost are to be made again now."""
+    """No task will run later. If any of these values is lost, it is to be made again now."""
 
     values: Sequence[Value]
 
