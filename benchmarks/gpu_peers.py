@@ -129,6 +129,9 @@ class DirectTransport(Stock):
     """Ray Direct Transport, Ray's own way to keep tensors on a GPU. It knows only PyTorch's."""
 
     class Actor:
+        def __init__(self):
+            ray.get_gpu_ids = lambda: [0]  # the transport asks which GPU it has, and peers reserve none
+
         @ray.method(tensor_transport="cuda_ipc")
         def run(self, body, *args):
             import torch
