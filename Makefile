@@ -15,7 +15,7 @@ sweep: .venv/installed-run$(EXTRAS)
 # Tests of faults mostly wait, so the unit tests run beside them. Those that compare speeds run alone.
 test: dev
 	$(MAKE) --no-print-directory -j2 test-unit test-cluster
-	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/gpu
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/adapters tests/gpu
 
 test-%:
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/$*

@@ -34,7 +34,7 @@ _HOMES = {
     "sweep": "cluster.probing.sweep",
     "task": "cluster.tasks.task",
 }
-_SUBPACKAGES = ("cost", "drift", "kernels", "model", "placement")
+_SUBPACKAGES = ("adapters", "cost", "drift", "kernels", "model", "placement")
 __all__ = list(_HOMES)
 
 

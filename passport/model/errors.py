@@ -28,6 +28,10 @@ class PlacementError(UsageError):
     """No device can run the task."""
 
 
+class MissingLibraryError(PassportError, ImportError):
+    """An optional library is not installed, or is too old."""
+
+
 class TaskLostError(PassportError):
     """A task's lane, node or result was lost, and it may not run again."""
 
