@@ -2,7 +2,8 @@
 
 import os
 import threading
-from typing import Any
+from operator import index
+from typing import Any, SupportsIndex
 
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -14,11 +15,13 @@ from passport.cluster.runtime.connect import connect
 from passport.cluster.runtime.ray_internals import connection
 from passport.cluster.runtime.reservations import NODE_ID
 from passport.model.classes import find_class, find_dtype
-from passport.model.errors import PlacementError, UsageError
+from passport.model.errors import PlacementError, UsageError, unknown
 from passport.model.nodes import find_device
 from passport.model.units import parse_size
 from passport.placement.fit import UNUSABLE
+from passport.placement.gang import Gang, bad_device, choose_nodes
 
+_KINDS = ("cpu", "gpu")
 _snapshots: dict[tuple[Any, ...], Snapshot] = {}
 _lock = threading.Lock()
 
@@ -34,19 +37,66 @@ def _snapshot(store: StorePath, *, fresh: bool = False) -> Snapshot:
     return _snapshots[key]
 
 
-def label_selector(*, degraded: bool = True, store: StorePath = None) -> dict[str, str]:
+def _sweep_if_unmeasured(snapshot: Snapshot) -> None:
+    """Once, and only if no live device has a passport."""
+    profiles = [profile for own in snapshot.profiles.values() for profile in own]
+    if profiles and not snapshot.swept and not any(profile.measured_at for profile in profiles):
+        snapshot.swept = True
+        probe_nodes(snapshot.registry, [node for node in snapshot.nodes.values() if node])
+        snapshot.refresh(now=True)
+
+
+def label_selector(
+    kernel_class: str | None = None,
+    size: int | str | None = None,
+    *,
+    nodes: int | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
+    degraded: bool = True,
+    store: StorePath = None,
+) -> dict[str, str]:
     """For Ray's `label_selector`: any node, also one that joins later, but those with a quarantined device.
 
     Ray picks the GPU within a node, so the whole node is ruled out. So is one with a degraded device, since
     a gang waits for its slowest member, unless `degraded` is False.
+
+    With a class, it admits only the `nodes` nodes whose slowest `device` ("cpu" or "gpu") is fastest at it.
     """
-    bad = (*UNUSABLE, "degraded") if degraded else UNUSABLE
+    if kernel_class is None:
+        if (size, nodes, device, dtype) != (None, None, "cpu", "float32"):
+            raise UsageError('ranking nodes needs a class, as in label_selector("dense_linear", nodes=4)')
+        return _all_but_bad_nodes(degraded, store)
+    entry = find_class(kernel_class)
+    if isinstance(nodes, bool) or not isinstance(nodes, SupportsIndex) or index(nodes) < 1:
+        raise UsageError(f"nodes= is how many nodes to pick: give a whole number from 1, not {nodes!r}")
+    if (kind := str(device).lower()) not in _KINDS:
+        raise unknown("kind of device", device, _KINDS)
+    size = entry.reference_size if size is None else parse_size(size)
+    return _best_nodes(Gang(index(nodes), kind, entry.name, find_dtype(dtype), size, degraded), store)
+
+
+def _all_but_bad_nodes(degraded: bool, store: StorePath) -> dict[str, str]:
     with _lock:
-        snapshot = _snapshot(store, fresh=True)
-        shunned = [id_ for id_, own in snapshot.profiles.items() if any(p.state in bad for p in own)]
-    if shunned and len(shunned) == len(snapshot.profiles):
+        profiles = _snapshot(store, fresh=True).profiles
+    shunned = [id_ for id_, own in profiles.items() if bad_device(own, degraded)]
+    if shunned and len(shunned) == len(profiles):
         log.warning("every live node has a bad device: work with this selector waits until another joins")
     return {NODE_ID: f"!in({','.join(sorted(shunned))})"} if shunned else {}
+
+
+def _best_nodes(gang: Gang, store: StorePath) -> dict[str, str]:
+    with _lock:
+        snapshot = _snapshot(store, fresh=True)
+        _sweep_if_unmeasured(snapshot)
+        # A GPU that cannot be described has no profile, yet Ray would hand it out.
+        faults = {
+            id_: node.faults[0]
+            for id_, node in snapshot.nodes.items()
+            if node and node.faults and gang.device_kind == "gpu"
+        }
+        chosen = choose_nodes(gang, snapshot.profiles, faults)
+    return {NODE_ID: f"in({','.join(sorted(chosen))})"}
 
 
 def ray_options(
@@ -66,19 +116,12 @@ def ray_options(
     size = entry.reference_size if size is None else parse_size(size)
     with _lock:
         snapshot = _snapshot(store)
-        if (
-            snapshot.profiles
-            and not any(p.measured_at for own in snapshot.profiles.values() for p in own)
-            and not snapshot.swept
-        ):
-            snapshot.swept = True
-            probe_nodes(snapshot.registry, [node for node in snapshot.nodes.values() if node])
-            snapshot.refresh(now=True)
+        _sweep_if_unmeasured(snapshot)
         usable = {
             id_: own for id_, own in snapshot.profiles.items() if not any(p.state in UNUSABLE for p in own)
         }
         kind = device.lower()
-        if kind not in ("cpu", "gpu"):
+        if kind not in _KINDS:
             try:
                 forced = find_device(device, (profile for own in usable.values() for profile in own))
             except UsageError as error:
