@@ -1,17 +1,21 @@
-"""Before a job: probe the devices that this process already holds. It needs no Ray."""
+"""Before a job: probe the devices that it already holds. `check` needs no Ray."""
 
 import os
 import sys
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from passport.cluster.probing.hidden import hidden_gpus
 from passport.kernels import gpus, host, subprocess_probe
-from passport.model.nodes import Node
-from passport.model.outcome import UNWELL
+from passport.model.errors import ClusterError
+from passport.model.nodes import SUFFIX_MARK, Node
+from passport.model.outcome import UNWELL, Outcome
 from passport.model.panel import CHECK, Panel, load_panel
-from passport.model.records import Device, DeviceReport, Passport
+from passport.model.records import Device, DeviceReport
+
+_STARTING_S = 30  # for an actor, beside its probes
 
 
 class DeviceCheck(NamedTuple):
@@ -45,23 +49,101 @@ def check(*, store: Any = None, address: str | None = None) -> CheckResult:
     found, faults, named = _held_gpus(in_ray)
     devices = [host.describe_cpu(name, 1), *found]
     with ExitStack() as stack:
-        # At once only where each has a core to itself.
-        threads = stack.enter_context(
-            ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1)
-        )
-        probes = threads.map(subprocess_probe.probe, devices, [panel] * len(devices))
+        first = stack.enter_context(ThreadPoolExecutor(1)).submit(_probe_each, devices, panel)
         service = _service(stack, store, address, in_ray)
-        reports = list(probes)
+        reports = first.result()
         node = Node(name=name, ray_node_id="", devices=(), faults=tuple(faults))
-        outcomes = _store(service, name, panel, reports + hidden_gpus(service, node, named))
-        if suspects := [d for d in devices if outcomes[d.device_id].state == "suspect"]:
-            outcomes = _store(
-                service,
-                name,
-                panel,
-                list(threads.map(subprocess_probe.probe, suspects, [panel] * len(suspects))),
-            )
+        outcomes = _store(service, panel, [(node, reports + hidden_gpus(service, node, named))])
+        if suspects := _suspects(devices, outcomes):
+            outcomes = _store(service, panel, [(node, _probe_each(suspects, panel))])
     return CheckResult([_worded(report, outcomes[report.device.device_id]) for report in reports], faults)
+
+
+def check_nodes(held: Mapping[str, Collection[str]], store: Any = None) -> dict[str, CheckResult]:
+    """The check for a job whose idle workers hold devices on several nodes. Results are by node name.
+
+    `held` has Ray's names for the workers' GPUs, by node id. Each node is probed once, however many workers
+    it has, and all are judged together, as each other's peers.
+    """
+    from passport.cluster.nodes.head import head
+    from passport.cluster.nodes.snapshot import Snapshot
+    from passport.cluster.runtime.remote import Remote, fetch_all
+
+    panel = load_panel(CHECK)
+    with ExitStack() as stack:
+        service, checkers = stack.enter_context(head(store)), {}
+        for id_ in held:
+            checkers[id_] = Remote(Checker, where=id_)
+            stack.callback(checkers[id_].kill)
+        # Of all nodes, since a node's name and its devices' ids depend on whether it has a namesake.
+        snapshot = Snapshot(service)
+        snapshot.refresh(now=True)
+        if silent := [id_ for id_ in held if snapshot.nodes.get(id_, True) is None]:
+            raise ClusterError(f"node {silent[0]} did not describe its devices")
+        nodes = {id_: node for id_ in held if (node := snapshot.nodes.get(id_))}
+
+        def probe(wanted: dict[str, list[Device]]) -> dict[str, list[DeviceReport]]:
+            asked = {id_: checkers[id_].send("probe", own, panel) for id_, own in wanted.items() if own}
+            limit_s = max(map(len, wanted.values()), default=0) * panel.deadline_s + _STARTING_S
+            answers, errors = fetch_all(asked, limit_s)
+            for id_, error in errors.items():
+                faults[id_].append(f"its check did not end: {error}")
+            return answers
+
+        devices, faults = dict[str, list[Device]](), dict[str, list[str]]()
+        for id_, node in nodes.items():
+            devices[id_], faults[id_] = _held_on(node, held[id_])
+        reports, passports = probe(devices), []
+        for id_, node in nodes.items():
+            hidden = hidden_gpus(service, node, [device.device_id for device in node.devices])
+            passports.append((node, reports.setdefault(id_, []) + hidden))
+        outcomes = _store(service, panel, passports)
+        if again := probe(
+            {id_: _suspects([r.device for r in own], outcomes) for id_, own in reports.items()}
+        ):
+            outcomes = _store(service, panel, [(nodes[id_], own) for id_, own in again.items()])
+    return {
+        node.name: CheckResult([_worded(r, outcomes[r.device.device_id]) for r in reports[id_]], faults[id_])
+        for id_, node in nodes.items()
+    }
+
+
+class Checker:
+    """The actor that probes a node for `check_nodes`. It takes no resources: the job holds them."""
+
+    def __init__(self) -> None:
+        from passport.cluster.runtime.ray_internals import reveal_gpus
+
+        reveal_gpus()
+
+    def probe(self, devices: list[Device], panel: Panel) -> list[DeviceReport]:
+        # One core, as in `check`; and the driver knows a GPU without a namesake's suffix.
+        local = [
+            d.model_copy(update={"cores": 1} if d.cores else {"device_id": d.device_id.split(SUFFIX_MARK)[0]})
+            for d in devices
+        ]
+        reports = zip(_probe_each(local, panel), devices, strict=True)
+        return [report.model_copy(update={"device": device}) for report, device in reports]
+
+
+def _probe_each(devices: list[Device], panel: Panel) -> list[DeviceReport]:
+    # At once only where each has a core to itself.
+    with ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1) as threads:
+        return list(threads.map(subprocess_probe.probe, devices, [panel] * len(devices)))
+
+
+def _suspects(devices: list[Device], outcomes: Mapping[str, Outcome]) -> list[Device]:
+    return [device for device in devices if outcomes[device.device_id].state == "suspect"]
+
+
+def _held_on(node: Node, tokens: Collection[str]) -> tuple[list[Device], list[str]]:
+    """The node's CPU and these GPUs, and a fault for each of them that the node could not describe."""
+    known = {token.strip(): node.devices[place] for token, place in node.gpu_tokens.items()}
+    wanted = sorted({token.strip() for token in tokens})
+    devices = [device for device in node.devices if device.device_kind == "cpu"]
+    devices += [known[token] for token in wanted if token in known]
+    cause = "; ".join(node.faults) or "the driver does not show it"
+    return devices, [f"GPU {token} cannot be described: {cause}" for token in wanted if token not in known]
 
 
 def _held_gpus(in_ray: bool) -> gpus.Inventory:
@@ -87,10 +169,12 @@ def _service(stack: ExitStack, store: Any, address: str | None, in_ray: bool) ->
     return StoreService(store and os.fspath(getattr(store, "path", store)))
 
 
-def _store(service: Any, node: str, panel: Panel, reports: list[DeviceReport]) -> Any:
+def _store(service: Any, panel: Panel, found: list[tuple[Node, list[DeviceReport]]]) -> dict[str, Outcome]:
     sweep = service.ask("open", panel.name, False)
-    described = tuple(report.model_copy(update={"device": _as_known(report.device)}) for report in reports)
-    service.ask("push", Passport(sweep_id=sweep.sweep_id, node=node, reports=described))
+    for node, reports in found:
+        if described := [r.model_copy(update={"device": _as_known(r.device)}) for r in reports]:
+            passport = node.passport(sweep.sweep_id, described)
+            service.ask("push", passport.model_copy(update={"ray_node_id": node.ray_node_id or None}))
     return service.ask("close", sweep.sweep_id, (), True)[1]
 
 
@@ -100,7 +184,7 @@ def _as_known(device: Device) -> Device:
     return device.model_copy(update=unknown)
 
 
-def _worded(report: DeviceReport, outcome: Any) -> DeviceCheck:
+def _worded(report: DeviceReport, outcome: Outcome) -> DeviceCheck:
     shared = any(measurement.shared for measurement in report.measurements)
     if outcome.state in ("suspect", *UNWELL):
         ok, message = False, outcome.reason or outcome.state
