@@ -47,26 +47,32 @@ class Admission:
                 profile.memory_bytes = described.resources.get("memory", profile.memory_bytes)
         return profiles
 
-    def lacks_passport(self, described: Described, stored: dict[str, Profile]) -> bool:
-        node, excluded = described.node, self.excluded(described.node)
-        states = (_state(stored.get(d.device_id)) for d in node.devices if d.device_id not in excluded)
-        # A GPU that cannot be probed must not cost every Fleet a sweep.
-        can_probe = described.has_cupy or not node.gpu_tokens
-        wanted = {"missing", "failing"} | ({"unmeasured"} if can_probe else set())
-        return bool(wanted.intersection(states)) or any(map(is_hang, node.faults))  # to put that on record
+    def is_in_doubt(self, described: Described, stored: dict[str, Profile]) -> bool:
+        """Whether it must be probed before it gets work. A hang is probed to put it on record."""
+        return "failing" in self._states(described, stored) or any(map(is_hang, described.node.faults))
 
-    def probe_new(self, nodes: list[Node]) -> None:
+    def lacks_passport(self, described: Described, stored: dict[str, Profile]) -> bool:
+        # A GPU that cannot be probed must not cost every Fleet a sweep.
+        can_probe = described.has_cupy or not described.node.gpu_tokens
+        states = self._states(described, stored)
+        return "missing" in states or (can_probe and "unmeasured" in states)
+
+    def _states(self, described: Described, stored: dict[str, Profile]) -> set[str]:
+        node, excluded = described.node, self.excluded(described.node)
+        return {_state(stored.get(d.device_id)) for d in node.devices if d.device_id not in excluded}
+
+    def probe(self, nodes: list[Node], stop: threading.Event | None = None) -> None:
         log.info("running a quick sweep of %s", ", ".join(node.name for node in nodes))
         spared = [device_id for node in nodes for device_id in self.excluded(node)]
-        for trouble in probe_nodes(self._registry, nodes, spared, stop=self._stop).troubles:
+        for trouble in probe_nodes(self._registry, nodes, spared, stop=stop or self._stop).troubles:
             log.warning("while probing new nodes, %s", trouble)
 
-    def begin_new(self, nodes: list[Node]) -> None:
+    def begin(self, nodes: list[Node], stop: threading.Event | None = None) -> None:
         def probe() -> None:
             try:
-                self.probe_new(nodes)
+                self.probe(nodes, stop)
             except Exception as error:
-                if not self._stop.is_set():
+                if not (stop or self._stop).is_set():
                     log.warning("new nodes are used without new passports: %s", error)
 
         self._begin(probe)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from passport.cluster.fleet.admission import Admission, Described
+from passport.cluster.fleet.idle_probing import IdleProbing
 from passport.cluster.fleet.inspectors import Inspectors
 from passport.cluster.fleet.threads import Post, log, when_ready
 from passport.cluster.nodes.demand import ClusterState
@@ -88,6 +89,7 @@ class Membership:
         self._each_beat = each_beat
         self._stop = threading.Event()
         self._admission = Admission(registry, exclude, self._stop)
+        self.probing = IdleProbing(self._admission)
         self._members: dict[str, _Member] = {}
         self._retry_at: dict[str, float] = {}
         self._lapsed: dict[str, Node] = {}  # they lost their inspector, but Ray still counts them alive
@@ -111,7 +113,7 @@ class Membership:
         return [member.described.node for member in self._members.values() if member.described]
 
     def start(self) -> None:
-        """Returns once there is a device to work on, which on a first run takes a sweep."""
+        """Returns once there is a device to work on. That takes a sweep only if all nodes have failed one."""
         self._admit(wait=True)
         self._count()
         self._thread.start()
@@ -122,6 +124,7 @@ class Membership:
 
     def stop(self) -> None:
         self._stop.set()
+        self.probing.stop()
 
     def join(self) -> None:
         if self._thread.is_alive():
@@ -132,13 +135,14 @@ class Membership:
     def _run(self) -> None:
         while not self._stop.wait(_BEAT_S):
             if connection() != self._connection:
-                self._stop.set()
+                self.stop()
                 self._post(self._listener.disconnected, "Ray was shut down under the Fleet")
                 return
             try:
                 self._read_state()
                 self._listen()
                 self._follow_ray()
+                self.probing.probe_idle(self._members, time.monotonic())
                 self._admit(wait=False)
                 self._count()
                 self._inspectors.end_unused()
@@ -282,22 +286,25 @@ class Membership:
 
     def _admit(self, wait: bool) -> None:
         new = {m: m.described for m in self._members.values() if m.described and not m.joined}
-        if not new or self._admission.is_probing:
+        admission = self._admission
+        if not new or (admission.is_probing and all(member.probed for member in new)):
             return
         self._version = self._version or self._registry.ask("read", "version", [])
         stored = load_profiles(self._registry)
-        unknown = {
-            m: d.node for m, d in new.items() if not m.probed and self._admission.lacks_passport(d, stored)
-        }
-        for member in unknown:
-            member.probed = True
-        if unknown and wait and len(unknown) == len(new):
-            self._admission.probe_new(list(unknown.values()))
-            stored, unknown = load_profiles(self._registry), {}
-        elif unknown:
-            self._admission.begin_new(list(unknown.values()))
+        doubted = {m: d.node for m, d in new.items() if admission.is_in_doubt(d, stored)}
+        if not admission.is_probing:
+            doubted = {member: node for member, node in doubted.items() if not member.probed}
+            for member in doubted:
+                member.probed = True
+            if wait and len(doubted) == len(new):
+                admission.probe(list(doubted.values()))
+                stored, doubted = load_profiles(self._registry), {}
+            elif doubted:
+                admission.begin(list(doubted.values()))
         for member, described in new.items():
-            if member not in unknown:
-                member.joined = True
+            if member not in doubted:
+                if not member.probed and admission.lacks_passport(described, stored):
+                    self.probing.add(described.node, time.monotonic())
+                member.joined = member.probed = True
                 self._lapsed.pop(described.node.ray_node_id, None)
-                self._post(self._listener.node_up, described, self._admission.profiles(described, stored))
+                self._post(self._listener.node_up, described, admission.profiles(described, stored))

@@ -79,12 +79,15 @@ class Estimator:
         if index == len(self.profiles):
             self.profiles.append(profile)
         replaced = self.profiles[index].device_id != profile.device_id
+        measured = not replaced and self.profiles[index].is_guessed and not profile.is_guessed
         self.profiles[index] = profile
-        for function in self._functions.values():
+        for (_, _, kernel_class, _, _), function in self._functions.items():
             function.health.pop(index, None)
             function.offset_vector = np.zeros(0)
-            if replaced:
+            if replaced or (measured and kernel_class):
                 function.offsets.pop(index, None)
+            if measured and kernel_class:  # it corrected a guess
+                function.corrections.pop(profile.device_model, None)
         self._passport_s.cache_clear()
         self._columns = None
         self.version += 1
@@ -176,7 +179,7 @@ class Estimator:
                 function.moved += point.value - before
                 self._shift(function, index, 0.05 * max(-1.0, min(residual - pace, 1.0)))
             point.output_bytes += (output_bytes - point.output_bytes) / 4
-        if not cold:
+        if not cold and not (work.kernel_class and profile.is_guessed):  # a passport would undo it
             point.unsaved_runs += runs
             point.unsaved_s += runs * seconds
         if abs(function.moved) > _STALE:

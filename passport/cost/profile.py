@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 Basis = Literal["measured", "fitted", "borrowed", "roofline", "doubtful"]
 Curves = Mapping[tuple[str, int], Curve]  # by dtype and threads
 
-# For a device that never timed a copy: PCIe 3, and one channel of DDR4.
-_LINK_BYTES_PER_S, _MEMORY_BYTES_PER_S = 6e9, 2e10
+# For a device that never timed a copy: PCIe 3; one channel of DDR4, and the GDDR6 of a small card.
+_LINK_BYTES_PER_S, _MEMORY_BYTES_PER_S = 6e9, {"cpu": 2e10, "gpu": 3e11}
 # For one that never timed a matrix product: GFLOP/s for each GB/s of memory.
 _BALANCE = {"cpu": 2.0, "gpu": 15.0}
 # Floating-point operations in a unit of a class's work, in billions. Memory bounds the other classes.
@@ -63,6 +63,11 @@ class Profile:
                 return lent if lent.basis == "doubtful" else Latency(lent.seconds, "borrowed")
         return self._roofline(kernel_class, dtype, size, threads)
 
+    @property
+    def is_guessed(self) -> bool:
+        """Neither it nor a device like it has been measured."""
+        return self.state == "unmeasured" and not self.lenders
+
     def curves(self, kernel_class: str) -> Curves:
         if kernel_class not in self._curves:
             self._curves[kernel_class] = self.load_curves(kernel_class)
@@ -89,7 +94,7 @@ class Profile:
 
     def _roofline(self, kernel_class: str, dtype: str, size: float, threads: int) -> Latency:
         entry = CLASSES[kernel_class]
-        gigabytes_per_s = (self.copy_bytes_per_s or _MEMORY_BYTES_PER_S) / 1e9
+        gigabytes_per_s = (self.copy_bytes_per_s or _MEMORY_BYTES_PER_S[self.device_kind]) / 1e9
         work = entry.work(make_problem(kernel_class, entry.ops[0], dtype, max(round(size), 1)))
         if entry.throughput_unit == "GB/s":
             return Latency(_LAUNCH_S[self.device_kind] + work / gigabytes_per_s, "roofline")

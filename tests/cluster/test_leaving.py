@@ -117,10 +117,11 @@ def test_an_interrupted_sweep_frees_its_cores(cluster):
 def test_no_thread_outlives_a_fleet_that_is_probing(cluster, worker, store):
     passport.sweep(TINY, nodes="head", store=store)
     script = f"""
-import passport, ray, threading
+import passport, ray, threading, time
 for closed in (True, False):
     fleet = passport.Fleet(address="{cluster.address}", store="{store.path}")
-    assert "passport-probe" in [thread.name for thread in threading.enumerate()]
+    while "passport-probe" not in [thread.name for thread in threading.enumerate()]:
+        time.sleep(0.05)
     if closed:
         fleet.shutdown()
     ray.shutdown()

@@ -39,12 +39,23 @@ def test_embedded_ray_keeps_to_loopback(store, tmp_path):
     assert psutil.wait_procs(family, 15)[1] == []
 
 
-def test_a_fleet_with_no_passports_sweeps_first(store):
-    script = "import passport\nwith passport.Fleet() as fleet: print(fleet.submit(pow, 2, 5).result())"
+def test_a_fleet_with_no_passports_works_at_once_and_probes_when_idle(store):
+    script = """
+import threading, time, passport
+from tests.clusters import eventually
+probes = lambda: "passport-probe" in [thread.name for thread in threading.enumerate()]
+measured = lambda: passport.Store().sql("FROM fastest").num_rows
+with passport.Fleet() as fleet:
+    print(fleet.submit(pow, 2, 5).result(), probes(), passport.Store().records("FROM sweeps"))
+    eventually(probes)
+    time.sleep(1)
+    print(fleet.submit(pow, 2, 6).result(), measured())  # the probe gave way
+    print(eventually(measured, 150))
+"""
     environment = os.environ | {"PASSPORT_STORE": store.path}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "32\n"
-    assert column(store, "SELECT panel FROM sweeps") == ["quick"]
-    assert store.sql("FROM fastest").num_rows == 8
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=ROOT, text=True)
+    assert output.splitlines() == ["32 False []", "64 0", "8"]
+    assert store.records("FROM drift") == []
 
 
 @pytest.mark.slow
