@@ -1,5 +1,6 @@
 """Taking a call's arguments as they are at submission, as Ray does: the caller may change them afterwards."""
 
+import hashlib
 import weakref
 from typing import Any
 
@@ -9,16 +10,24 @@ import ray
 from passport.cluster.fleet.job import new_key
 from passport.cluster.runtime.connect import own_node
 from passport.cluster.tasks.outlines import outline
-from passport.cluster.tasks.values import INLINE_BYTES, is_scalar, pack
+from passport.cluster.tasks.values import INLINE_BYTES, Packed, is_scalar, pack
 from passport.placement.values import Facts, State, Value
 
 _COMPARED_BYTES = 2**20
 
 
+class Shared:
+    """An argument that has been taken already."""
+
+    def __init__(self, captured: Any) -> None:
+        self.captured = captured
+
+
 class Arguments:
     def __init__(self) -> None:
         self._nodes = frozenset(filter(None, [own_node()]))
-        self._stored: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by array
+        # By the value's id, and the hash of its pickle.
+        self._stored: weakref.WeakValueDictionary[tuple[int, bytes], Value] = weakref.WeakValueDictionary()
 
     def capture(self, value: Any) -> Any:
         """The value itself if it is a scalar; else it Packed, or a Value for the graph."""
@@ -26,34 +35,43 @@ class Arguments:
             return value
         if isinstance(value, ray.ObjectRef):
             return Value(state=State.FOREIGN, data=value, held=False)
-        if type(value) is np.ndarray and value.nbytes >= INLINE_BYTES and _is_flat(value):
-            earlier = self._stored.get(id(value))
-            if earlier and (ref := earlier.data) is not None and _is_unchanged(value, ref):
-                return earlier
-            stored = self._store(value, value, value.nbytes)
-            if self._nodes:  # a client would have to download it to compare
-                self._stored[id(value)] = stored
-            return stored
-        packed = pack(value, own=True)
+        is_plain = type(value) is np.ndarray and value.nbytes >= INLINE_BYTES and not value.dtype.hasobject
+        packed = Packed(b"", (value,), size_bytes=value.nbytes) if is_plain else pack(value, own=True)
         if packed.size_bytes < INLINE_BYTES:
             return packed.frozen()
-        return self._store(value, packed.storable(value), packed.size_bytes)
+        key = id(value), hashlib.sha256(packed.blob).digest()
+        if (earlier := self._stored.get(key)) and _is_unchanged(packed, earlier.data):
+            return earlier
+        facts = Facts(new_key(), packed.size_bytes, outline(value), self._nodes)
+        data = ray.put(packed.storable(value))
+        stored = Value(state=State.DONE, data=data, facts=facts, held=False, kept_bytes=packed.size_bytes)
+        if self._nodes:  # a client would have to download it to compare
+            self._stored[key] = stored
+        return stored
 
-    def _store(self, value: Any, storable: Any, size_bytes: int) -> Value:
-        facts = Facts(new_key(), size_bytes, outline(value), self._nodes)
-        return Value(state=State.DONE, data=ray.put(storable), facts=facts, held=False, kept_bytes=size_bytes)
 
-
-def _is_unchanged(array: Any, earlier: Any) -> bool:
+def _is_unchanged(packed: Packed, earlier: Any) -> bool:
     """Comparing is quicker than storing again, takes no memory, and lets a GPU keep its copy."""
-    old = ray.get(earlier)
-    if (old.shape, old.dtype) != (array.shape, array.dtype):
+    new = (*packed.parts, *packed.buffers)
+    if earlier is None or not new:
+        return earlier is not None
+    try:
+        stored = ray.get(earlier)
+        again = pack(stored) if packed.blob else Packed(b"", (stored,))
+    except Exception:  # the task will report it
         return False
-    word = np.uint8 if array.nbytes % 8 else np.uint64
-    a, b = (x.reshape(-1).view(word) for x in (array, old))
+    old = (*again.parts, *again.buffers)
+    return len(old) == len(new) and all(map(_is_same, old, new))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is not np.ndarray or type(new) is not np.ndarray:
+        return type(old) is type(new) and old == new
+    if new.flags.f_contiguous and old.flags.f_contiguous:
+        old, new = old.T, new.T
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    word = np.uint8 if new.nbytes % 8 else np.uint64
+    a, b = (x.ravel().view(word) for x in (old, new)) if new.nbytes else (np.zeros(0),) * 2
     step = _COMPARED_BYTES // a.itemsize
     return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, a.size, step))
-
-
-def _is_flat(array: Any) -> bool:
-    return array.flags.c_contiguous and array.dtype.kind in "biufc"

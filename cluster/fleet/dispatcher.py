@@ -109,6 +109,9 @@ class Dispatcher:
     def open_all(self) -> None:
         self._events.append(m.OpenAll())
 
+    def close_idle(self) -> None:
+        self._events.append(m.CloseIdle())
+
     def _admit(self, future: TaskFuture) -> None:
         self.parts.driver.submit(future)
 

@@ -11,6 +11,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from passport.cluster.fleet import closing
+from passport.cluster.fleet.batch_mapping import map_batches
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.explaining import explain_call, explain_future
 from passport.cluster.fleet.future import TaskFuture
@@ -18,6 +19,7 @@ from passport.cluster.fleet.lane_manager import Lane
 from passport.cluster.fleet.mapping import Feed, Results
 from passport.cluster.fleet.parts import Options
 from passport.cluster.fleet.submission import Submission
+from passport.cluster.fleet.task_group import TaskGroup
 from passport.cluster.fleet.threads import log
 from passport.cluster.nodes.head import StorePath, start_head
 from passport.cluster.runtime.connect import connect, head_address
@@ -74,6 +76,7 @@ class Fleet(Executor):
         learned = registry.send("read", "records", ["FROM task_runs"])
         self._dispatcher = dispatcher = Dispatcher(registry, options)
         self._submission = Submission(dispatcher, most_cpus)
+        self._most_cpus = most_cpus
         self._feeds: dict[Feed, None] = {}  # of maps that have more to submit
         try:
             parts = dispatcher.parts
@@ -121,6 +124,18 @@ class Fleet(Executor):
             _unfinished_maps.add(self)
             feed.on_exhausted = self._forget
         return Results(feed, give_up)
+
+    def map_batches(self, fn: Callable[..., Any], data: Any, *, batch_format: str | None = None) -> Any:
+        """Apply `fn` to batches of rows, in sizes that suit each device, and join the results in order.
+
+        data: an array, list, DataFrame, Arrow table, iterator or Ray Dataset. The result is of the same kind.
+        batch_format: for a Dataset, as in Ray Data: "numpy" (the default), "pandas" or "pyarrow".
+        """
+        return map_batches(self.task_group(), fn, data, batch_format)
+
+    def task_group(self) -> TaskGroup:
+        """For this package's adapters."""
+        return TaskGroup(self._dispatcher, self._submission, self._most_cpus)
 
     def _forget(self, feed: Feed) -> None:
         feed.on_exhausted = None

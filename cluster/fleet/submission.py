@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from operator import length_hint
 from typing import Any
 
-from passport.cluster.fleet.arguments import Arguments
+from passport.cluster.fleet.arguments import Arguments, Shared
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.future import TaskFuture
 from passport.cluster.fleet.job import Job
@@ -69,7 +69,7 @@ class Submission:
         self, task: Task, programs: Programs | Exception | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> TaskFuture:
         self.require_open()
-        task = self._placeable(task)
+        task = self.placeable(task)
         settings, programs = task.settings(), self.programs(task) if programs is None else programs
         value = Value(None, (), settings.sizing.blank.function, settings.retries, _JOB_BYTES)
         future = TaskFuture(self._dispatcher, value)
@@ -107,7 +107,7 @@ class Submission:
         for each in given:
             if id(each) not in taken:
                 taken[id(each)] = kept = self._capture(each)
-                at_hand &= not isinstance(each, TaskFuture) and not (
+                at_hand &= not isinstance(each, TaskFuture | Shared) and not (
                     type(kept) is Value and kept.data is each
                 )
                 if type(kept) is Packed:
@@ -119,14 +119,19 @@ class Submission:
         args, kwargs = tuple(taken[id(each)] for each in args), {k: taken[id(v)] for k, v in kwargs.items()}
         return Job(settings, programs, args, kwargs, True, known)
 
+    def share(self, value: Any) -> Shared:
+        return Shared(self._capture(value))
+
     def _capture(self, argument: Any) -> Any:
+        if type(argument) is Shared:
+            return argument.captured
         if not isinstance(argument, TaskFuture):
             return self._arguments.capture(argument)
         if argument.owner is not self._dispatcher:
             raise UsageError("that future is another Fleet's: pass future.ref() instead")
         return argument.value
 
-    def _placeable(self, task: Task) -> Task:
+    def placeable(self, task: Task) -> Task:
         """Raises at once if no live device could ever run it."""
         profiles, work = self._dispatcher.parts.devices.profiles, task.settings().sizing.blank
         if self._checked[0] is not profiles or len(self._checked[1]) > 1024:
@@ -138,7 +143,7 @@ class Submission:
                 device_id = find_device(str(task.device), profiles.values()).device_id
             except UsageError as error:
                 raise PlacementError(str(error)) from None
-            return self._placeable(task.options(device=device_id))
+            return self.placeable(task.options(device=device_id))
         self._require_fit(work, profiles)
         self._checked[1].add(work)
         return task

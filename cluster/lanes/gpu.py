@@ -19,6 +19,7 @@ from passport.cluster.lanes.staging import Staging
 from passport.cluster.lanes.unfinished import Unfinished
 from passport.cluster.lanes.watchdog import Progress
 from passport.cluster.tasks import messages as wire
+from passport.cluster.tasks.failures import is_out_of_gpu_memory
 from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt, Stored
 from passport.cluster.tasks.outlines import outline
 from passport.cluster.tasks.values import Packed, Packer, is_scalar
@@ -213,7 +214,7 @@ class GpuLane(CpuLane):
 
     def _failed(self, error: BaseException, seconds: float, call: Call | None) -> Receipt:
         outcome, *rest = super()._failed(error, seconds, call)
-        if type(error).__name__ == "OutOfMemoryError" or "ALLOC_FAILED" in str(error):
+        if is_out_of_gpu_memory(error):
             error.__traceback__ = None  # its frames hold the arrays
             outcome = wire.CROWDED_OUT if self._values.free_memory() else wire.OUT_OF_MEMORY
         elif call and call[0].like_numpy and self._arguments:

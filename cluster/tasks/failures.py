@@ -24,6 +24,12 @@ def add_note(error: BaseException, note: str) -> None:
     _set(error, "__notes__", [*getattr(error, "__notes__", ()), note])
 
 
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """By name, since each library has a class of its own, which the caller may lack."""
+    name = str(error).partition(":")[0] if type(error) is TaskError else type(error).__name__
+    return name.rpartition(".")[2] == "OutOfMemoryError" or "ALLOC_FAILED" in str(error)
+
+
 class Failure(NamedTuple):
     packed: Packed | None  # None if it cannot be pickled
     summary: str

@@ -101,6 +101,7 @@ class Task:
         self.timeout: float | None = None
         self.priority = 0
         self.ray_options: dict[str, Any] | None = None
+        self.identity: tuple[str, str] | None = None  # the name and hash for its costs, if not its function's
         self._variants = dict.fromkeys(kinds, function)  # shared with the copies that `options` makes
         self._setup = setup
         self._local: list[Any] = []  # what setup gave in this process
@@ -195,11 +196,8 @@ class Task:
 
     def settings(self) -> Settings:
         if self._settings is None or self._settings[0] != len(self._variants):
-            name, code_hash = identify(self.function)
-            variants = {identify(variant)[1] for variant in self._variants.values()} - {code_hash}
             blank = Work(
-                name,
-                code_hash + "".join(f"+{variant[:6]}" for variant in variants),
+                *(self.identity or self._identify()),
                 self.kernel_class,
                 self.dtype or "float32",
                 devices=tuple(self._variants),
@@ -215,6 +213,20 @@ class Task:
             settings = Settings(sizing, self.retries, self.timeout, self._shipped_setup, self.ray_options)
             self._settings = len(self._variants), settings
         return self._settings[1]
+
+    def _identify(self) -> tuple[str, str]:
+        name, code_hash = identify(self.function)
+        variants = {identify(variant)[1] for variant in self._variants.values()} - {code_hash}
+        return name, code_hash + "".join(f"+{variant[:6]}" for variant in variants)
+
+    def within(self, wrapper: Callable[..., Any]) -> Self:
+        """A copy that calls `wrapper(body, ...)` in place of each body."""
+        twin = copy.copy(self)
+        bodies = (self.function, *self._variants.values())
+        wrapped = {id(body): functools.partial(wrapper, body) for body in bodies}
+        twin.identity, twin.function = self.settings().sizing.blank[:2], wrapped[id(self.function)]
+        twin._variants = {kind: wrapped[id(body)] for kind, body in self._variants.items()}
+        return twin
 
 
 def _check_body(function: Any) -> None:

@@ -60,6 +60,10 @@ class OpenAll(NamedTuple):
     """Open every lane, needed or not."""
 
 
+class CloseIdle(NamedTuple):
+    """Give the idle cores back now, unless tasks are queued."""
+
+
 class Submitted(NamedTuple):
     ticket: Hashable
     work: Work
@@ -129,7 +133,7 @@ class Reject(NamedTuple):
 
 
 Event = (
-    DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll
+    DeviceUp | DeviceDown | LaneChanged | LaneCost | Capacity | OpenAll | CloseIdle
     | Submitted | Foreseen | Followed | Withdrawn | Finished | Overran
 )  # fmt: skip
 Instruction = Run | Open | Close | Reject

@@ -240,6 +240,11 @@ class Planner:
     def _open_all(self, event: m.OpenAll) -> None:
         self._opening.open_all()
 
+    def _close_idle(self, event: m.CloseIdle) -> None:
+        for pool in self.pools.all:
+            if pool.is_cpu and not self.backlog.total:
+                self._opening.shed(pool, 0)
+
     _HANDLERS: dict[type, Callable[["Planner", Any], None]] = {
         m.Submitted: _submitted,
         m.Foreseen: _foreseen,
@@ -250,6 +255,7 @@ class Planner:
         m.LaneChanged: _lane_changed,
         m.LaneCost: _lane_cost,
         m.OpenAll: _open_all,
+        m.CloseIdle: _close_idle,
         m.DeviceUp: _device_up,
         m.DeviceDown: _device_down,
         m.Capacity: _capacity,

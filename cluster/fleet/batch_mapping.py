@@ -1,0 +1,148 @@
+"""`Fleet.map_batches`: carries out the batch planner's choices, in the caller's thread."""
+
+import copy
+import inspect
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
+from typing import Any
+
+from passport.cluster.fleet.future import InStore, TaskFuture
+from passport.cluster.fleet.row_sources import Rows, Sent, rows_of
+from passport.cluster.fleet.task_group import TaskGroup
+from passport.cluster.tasks.failures import is_out_of_gpu_memory
+from passport.cluster.tasks.task import Task
+from passport.model.errors import PlacementError, TaskLostError, UsageError
+from passport.placement.batch_planner import Batch, BatchPlanner
+
+_LOOK_S = 0.1  # between two looks at the devices
+
+
+def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None) -> Any:
+    if inspect.isclass(fn) and "__call__" in dir(fn):  # as in Ray Data: an instance for each worker
+        kind = fn
+        fn = Task(lambda instance, batch: instance(batch), setup=lambda device: kind())
+        fn.identity = f"{kind.__module__}.{kind.__qualname__}", ""
+    task = group.prepare(fn)
+    if task.ray_options is not None:
+        raise UsageError("map_batches cannot run a function that asks for what only Ray can give")
+    # Its costs go by rows, whatever unit its class has.
+    by_rows, (name, code_hash) = copy.copy(task), task.settings().sizing.blank[:2]
+    by_rows.identity, by_rows.kernel_class = (name, f"{code_hash}/rows"), None
+    rows = rows_of(data, batch_format, group, by_rows)
+    return rows.join(lambda: _Map(group, task, rows).results())
+
+
+class _Map:
+    def __init__(self, group: TaskGroup, task: Task, rows: Rows) -> None:
+        self._group = group
+        self._task = task
+        self._rows = rows
+        self._planner = BatchPlanner(self._may_move)
+        self._sent: dict[Batch, Sent] = {}
+        self._done: dict[int, tuple[int, Any, BaseException | None]] = {}  # by first row
+        self._kinds: dict[str, str] = {}  # of the devices in use
+        self._refusing: set[str] = set()
+        self._looked_at = -math.inf
+
+    def results(self) -> Iterator[Any]:
+        """One for each batch, in order."""
+        planner, next_row = self._planner, 0
+        try:
+            while True:
+                self._look_at_devices()
+                self._rows.feed(planner, next_row)
+                for batch in planner.plan(time.monotonic(), self._rows.has_ended):
+                    self._send(batch)
+                while next_row in self._done:
+                    next_row, result, error = self._done.pop(next_row)
+                    if error is not None:
+                        raise error
+                    yield result
+                if self._rows.has_ended and next_row == planner.known_rows:
+                    break
+                futures = [sent.result for sent in self._sent.values()]
+                wait(futures, _LOOK_S * (not self._rows.is_behind), FIRST_COMPLETED)
+                for batch in [batch for batch, sent in self._sent.items() if sent.result.done()]:
+                    self._receive(batch, self._sent.pop(batch))
+        except BaseException:
+            self._group.cancel()
+            raise
+        for sent in self._sent.values():  # second runs of rows that are done
+            sent.body.cancel()
+
+    def _look_at_devices(self) -> None:
+        if time.monotonic() < self._looked_at + _LOOK_S:
+            return
+        lanes = self._group.lanes(self._task.settings().sizing.blank)
+        usable = {p: count for p, count in lanes.items() if p.device_id not in self._refusing}
+        self._planner.set_devices({p.device_id: (p.ray_node_id, count) for p, count in usable.items()})
+        self._kinds, self._looked_at = {p.device_id: p.device_kind for p in usable}, time.monotonic()
+        for batch, sent in self._sent.items():
+            if batch.device.id not in (None, *self._kinds):
+                sent.body.cancel(force=self._task.retries > 0)
+
+    def _may_move(self, batch: Batch) -> bool:
+        return batch in self._sent and (self._sent[batch].body.cancel() or self._task.retries > 0)
+
+    def _send(self, batch: Batch) -> None:
+        span, device_id = batch.span, batch.device.id
+        try:
+            self._sent[batch] = self._rows.send(
+                span.start, span.stop, device_id, self._kinds.get(device_id or "")
+            )
+        except PlacementError:
+            if device_id is None:
+                raise
+            self._give_up_device(batch)
+
+    def _give_up_device(self, batch: Batch) -> None:
+        self._refusing.add(str(batch.device.id))
+        self._looked_at, batch.device.lanes = -math.inf, 0
+        self._planner.returned(batch)
+
+    def _receive(self, batch: Batch, sent: Sent) -> None:
+        span, planner, result = batch.span, self._planner, None
+        if sent.body.cancelled() and batch.device.id is not None:
+            planner.returned(batch)
+            return
+        try:
+            if (error := sent.result.exception()) is None and not span.is_done:
+                result = self._rows.receive(sent.result, span.start, span.stop)
+        except Exception as failure:
+            error = failure
+        if error is not None and not span.is_done:
+            if self._is_retried(batch, sent, error):
+                return
+            if not self._rows.is_lazy:
+                raise error
+        if not span.is_done:
+            self._done[span.start] = span.stop, result, error
+        placement = sent.body.placement
+        if placement and batch.device.id not in (None, placement.device_id):
+            self._refusing.add(str(batch.device.id))  # the body cannot run on a GPU, and a CPU stood in
+        planner.finished(
+            batch, (placement and placement.actual_s) or 0.0, sent.size_bytes + _bytes_of(sent.result)
+        )
+
+    def _is_retried(self, batch: Batch, sent: Sent, error: BaseException) -> bool:
+        was_lost = isinstance(error, TaskLostError)  # the system ends a lane that takes too much memory
+        if batch.device.id is None or (not self._task.retries and sent.body.placement):
+            return False
+        if isinstance(error, PlacementError):
+            self._give_up_device(batch)
+        elif (
+            isinstance(error, MemoryError)
+            or is_out_of_gpu_memory(error)
+            or (was_lost and batch.span.rows > 1)
+        ):
+            if again := self._planner.out_of_memory(batch, time.monotonic()):
+                self._send(again)
+        else:
+            return False
+        return True
+
+
+def _bytes_of(future: TaskFuture) -> int:
+    return future.data.size_bytes if type(future.data) is InStore else getattr(future.data, "size_bytes", 0)

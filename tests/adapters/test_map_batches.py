@@ -1,0 +1,128 @@
+import itertools
+import os
+import time
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import ray
+
+import passport
+from passport.model.errors import PlacementError, UsageError
+
+ARRAY = np.random.default_rng(0).random((3000, 20))
+FRAME = pd.DataFrame({"a": range(3000), "b": map(str, range(3000))}, index=np.arange(3000)[::-1] // 2)
+
+
+def here():
+    return os.environ["PASSPORT_NODE_NAME"]
+
+
+def test_each_kind_gives_what_one_call_gives(fleet):
+    for fn in (lambda x: x * 2, lambda x: x.sum(axis=1), lambda x: x[x[:, 0] > 0.9], lambda x: list(x[:, 0])):
+        np.testing.assert_array_equal(fleet.map_batches(fn, ARRAY), np.asarray(fn(ARRAY)), strict=True)
+    masked = fleet.map_batches(lambda x: x + 1, np.ma.masked_less(ARRAY, 0.5))
+    assert (masked.mask == (ARRAY < 0.5)).all()
+    assert (
+        fleet.map_batches(lambda rows: [row * 2 for row in rows], list("abc") * 99) == ["aa", "bb", "cc"] * 99
+    )
+    assert fleet.map_batches(np.square, range(500)) == [n * n for n in range(500)]
+    for fn in (lambda f: f.assign(c=f.a * 2), lambda f: f[f.a % 700 == 699]):
+        pd.testing.assert_frame_equal(fleet.map_batches(fn, FRAME), fn(FRAME))
+    pd.testing.assert_series_equal(fleet.map_batches(lambda f: f.b + "!", FRAME), FRAME.b + "!")
+    pd.testing.assert_frame_equal(fleet.map_batches(lambda f: {"a": f.a.to_numpy()}, FRAME), FRAME[["a"]])
+    table = pa.table({"a": range(3000), "b": [None] * 10 + ["x"] * 2990})
+    assert fleet.map_batches(lambda t: t.to_pydict(), table).equals(table)
+    assert fleet.map_batches(lambda x: 1 / 0, []) == [] and fleet.map_batches(abs, ARRAY[:0]).shape == (0, 20)
+
+
+def test_batches_grow_and_both_nodes_work(fleet):
+    def slow(rows):
+        time.sleep(0.01 + len(rows) / 5000)
+        return [(here(), len(rows))] * len(rows)
+
+    fleet.warm()
+    nodes, sizes = zip(*fleet.map_batches(slow, range(10_000)), strict=True)
+    assert set(nodes) == {"old", "new"} and max(sizes) >= 256
+    task = passport.task(device="new")(slow)
+    assert {node for node, _ in fleet.map_batches(task, range(100))} == {"new"}
+
+
+def test_an_iterator_is_read_as_its_results_are(fleet):
+    source = itertools.count()
+    results = fleet.map_batches(lambda rows: time.sleep(len(rows) / 1000) or rows, source)
+    assert list(itertools.islice(results, 500)) == list(range(500)) and next(source) < 30_000
+    results.close()
+
+    def broken():
+        yield from range(50)
+        raise OSError("the source")
+
+    for fn, rows, error in (
+        (list, broken(), OSError),
+        (lambda b: [n + 0 // (n - 50) for n in b], iter(range(99)), ZeroDivisionError),
+    ):
+        seen = []
+        with pytest.raises(error):
+            seen.extend(fleet.map_batches(fn, rows))
+        assert seen == list(range(50 if error is OSError else len(seen))) and seen
+
+
+def test_a_batch_is_halved_when_memory_runs_out(fleet):
+    def greedy(rows):
+        if len(rows) > 5 or -1 in rows:
+            raise MemoryError("too many")
+        return rows
+
+    assert fleet.map_batches(greedy, range(300)) == list(range(300))
+    with pytest.raises(MemoryError):
+        fleet.map_batches(greedy, [*range(20), -1])
+    with pytest.raises(MemoryError):
+        fleet.map_batches(passport.task(retries=0)(greedy), range(300))
+
+
+def test_a_class_is_made_once_in_each_lane(fleet):
+    class Model:
+        def __init__(self):
+            self.name = os.urandom(8)
+
+        def __call__(self, rows):
+            return [self.name] * len(rows)
+
+    assert len(set(fleet.map_batches(Model, range(1000)))) <= 2
+
+
+def test_mistakes_are_named(fleet):
+    for fn, data, words in (
+        (len, [1, 2], "returned a int"),
+        (lambda x: (x, x), ARRAY, "returned a tuple"),
+        (lambda f: {"n": [1, 2]}, FRAME, "must return a DataFrame"),
+        (list, "text", "not a str"),
+        (list, {1, 2}, r"list\(data\)"),
+    ):
+        with pytest.raises(UsageError, match=words):
+            fleet.map_batches(fn, data)
+    with pytest.raises(PlacementError, match="needs a GPU"):
+        fleet.map_batches(passport.task(devices="gpu")(list), [1])
+    with pytest.raises(KeyError, match="700"):
+        fleet.map_batches(lambda rows: [{}[row] if row == 700 else row for row in rows], range(1000))
+
+
+@pytest.mark.slow
+def test_a_dataset_gives_what_ray_data_gives(fleet):
+    def widen(batch):
+        assert type(batch) is dict and batch["data"].shape[1:] == (40, 40)
+        return {"first": batch["data"][:, 0, 0], "twice": batch["data"] * 2}
+
+    data = ray.data.range_tensor(3000, shape=(40, 40), override_num_blocks=7)
+    ours = fleet.map_batches(widen, data).take_batch(3001)
+    assert ours["first"].tolist() == list(range(3000)) and ours["twice"][:, 9, 9].tolist() == list(
+        range(0, 6000, 2)
+    )
+    data = ray.data.from_pandas([FRAME[:100], FRAME[:0], FRAME[100:]])
+    fn = lambda frame: frame[frame.a % 2 == 0]  # noqa: E731
+    stock = data.map_batches(fn, batch_format="pandas").to_pandas().sort_values("a", ignore_index=True)
+    pd.testing.assert_frame_equal(fleet.map_batches(fn, data, batch_format="pandas").to_pandas(), stock)
+    with pytest.raises(UsageError, match="dict of columns"):
+        fleet.map_batches(lambda batch: batch["a"], data)
