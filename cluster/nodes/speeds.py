@@ -1,0 +1,105 @@
+"""Each live device's speed and state, for many readers on event loops, such as Serve's routers.
+
+All readers of a store share one actor. It runs on the head, which no autoscaler removes, and it ends when
+the reader that started it lets go. The next reader then starts another.
+"""
+
+import asyncio
+import hashlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
+
+from passport.cluster.runtime.ray_internals import connection, is_client
+from passport.cluster.runtime.remote import Remote
+from passport.model.classes import CLASSES
+from passport.model.settings import setting, store_path
+from passport.placement.fit import UNUSABLE
+
+_ANSWER_S = 60
+
+
+class Speed(NamedTuple):
+    gpu_ids: tuple[str, ...] | None  # what Ray calls it; None for a CPU
+    latency_s: float | None  # at the class's reference size; None if neither it nor its like was measured
+    usable: bool
+
+
+class Speeds:
+    """The actor. It only reads: with an empty store it does not even visit the nodes."""
+
+    def __init__(self, path: str | None) -> None:
+        # Here, so that the readers' processes load no database.
+        from passport.cluster.nodes.snapshot import Snapshot
+        from passport.registry.service import StoreService
+
+        self._snapshot = Snapshot(cast(Remote, StoreService(path)))
+
+    def read(self, kernel_class: str) -> dict[str, list[Speed]]:
+        """By Ray's node id."""
+        snapshot, speeds = self._snapshot, dict[str, list[Speed]]()
+        if snapshot.version is None and snapshot.registry.ask("read", "is_empty", []):
+            return speeds
+        snapshot.refresh()
+        for id_, profiles in snapshot.profiles.items():
+            tokens = node.gpu_tokens if (node := snapshot.nodes[id_]) else {}
+            for place, profile in enumerate(profiles):
+                gpu_ids = tuple(token for token in tokens if tokens[token] == place)
+                seconds, basis = profile.latency(
+                    kernel_class, "float32", CLASSES[kernel_class].reference_size
+                )
+                speed = Speed(
+                    gpu_ids if profile.device_kind == "gpu" else None,
+                    seconds if profile.measured_at or basis != "roofline" else None,
+                    profile.state not in UNUSABLE and kernel_class not in profile.wrong_classes,
+                )
+                speeds.setdefault(id_, []).append(speed)
+        return speeds
+
+
+class SpeedReader:
+    """Never blocks the event loop."""
+
+    def __init__(self, store: str | None, kernel_class: str) -> None:
+        self._store, self._kernel_class = store, kernel_class
+        self._connection = connection()
+        self._actor: Remote | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        """False for good after `ray.shutdown`."""
+        return self._connection is not None and connection() == self._connection
+
+    async def read(self) -> dict[str, list[Speed]]:
+        if self._actor is None:
+            thread = ThreadPoolExecutor(1, "passport-speeds")
+            starting = thread.submit(self._find_or_start)
+            thread.shutdown(wait=False)
+            self._actor = await asyncio.wrap_future(starting)
+        try:
+            return await asyncio.wait_for(self._actor.send("read", self._kernel_class), _ANSWER_S)
+        except Exception:
+            self._actor = None
+            raise
+
+    def _find_or_start(self) -> Remote:
+        from passport.cluster.nodes.head import head_node
+
+        node, path = head_node(), setting("store", self._store)
+        if path and not is_client() and node["NodeManagerHostname"] == socket.gethostname():
+            path = store_path(path)  # relative to this program's folder, not to the actor's
+        name = f"speeds-{hashlib.sha256(str(path).encode()).hexdigest()[:16]}"
+        shared: dict[str, Any] = {"name": name, "namespace": "passport", "get_if_exists": True}
+        return Remote(Speeds, str(path) if path else None, where=node["NodeID"], **shared)
+
+
+def speed_of(devices: list[Speed], gpu_ids: list[Any] | None) -> tuple[float | None, bool]:
+    """The latency of a process on a node with these devices, and whether it may be used.
+
+    If it does not say which GPUs it holds, it may hold any: then one bad device rules it out.
+    """
+    cpus = [device for device in devices if device.gpu_ids is None]
+    held = {str(id_) for id_ in gpu_ids or ()}
+    gpus = [device for device in devices if held.intersection(device.gpu_ids or ())]
+    latency_s = max((device.latency_s for device in gpus or cpus if device.latency_s), default=None)
+    return latency_s, all(device.usable for device in (devices if gpu_ids is None else cpus + gpus))
