@@ -48,14 +48,19 @@ def check(*, store: Any = None, address: str | None = None) -> CheckResult:
     panel, name = load_panel(CHECK), host.node_name()
     found, faults, named = _held_gpus(in_ray)
     devices = [host.describe_cpu(name, 1), *found]
+
+    def probe(device: Device) -> DeviceReport:
+        return subprocess_probe.probe(device, panel)
+
     with ExitStack() as stack:
-        first = stack.enter_context(ThreadPoolExecutor(1)).submit(_probe_each, devices, panel)
+        threads = stack.enter_context(_threads_for(devices))
+        probes = threads.map(probe, devices)
         service = _service(stack, store, address, in_ray)
-        reports = first.result()
+        reports = list(probes)
         node = Node(name=name, ray_node_id="", devices=(), faults=tuple(faults))
         outcomes = _store(service, panel, [(node, reports + hidden_gpus(service, node, named))])
         if suspects := _suspects(devices, outcomes):
-            outcomes = _store(service, panel, [(node, _probe_each(suspects, panel))])
+            outcomes = _store(service, panel, [(node, list(threads.map(probe, suspects)))])
     return CheckResult([_worded(report, outcomes[report.device.device_id]) for report in reports], faults)
 
 
@@ -117,19 +122,21 @@ class Checker:
         reveal_gpus()
 
     def probe(self, devices: list[Device], panel: Panel) -> list[DeviceReport]:
-        # One core, as in `check`; and the driver knows a GPU without a namesake's suffix.
-        local = [
-            d.model_copy(update={"cores": 1} if d.cores else {"device_id": d.device_id.split(SUFFIX_MARK)[0]})
-            for d in devices
-        ]
-        reports = zip(_probe_each(local, panel), devices, strict=True)
-        return [report.model_copy(update={"device": device}) for report, device in reports]
+        def one(device: Device) -> DeviceReport:
+            # One core, as in `check`; and the driver knows a GPU without a namesake's suffix.
+            local: dict[str, Any] = (
+                {"cores": 1} if device.cores else {"device_id": device.device_id.split(SUFFIX_MARK)[0]}
+            )
+            report = subprocess_probe.probe(device.model_copy(update=local), panel)
+            return report.model_copy(update={"device": device})
+
+        with _threads_for(devices) as threads:
+            return list(threads.map(one, devices))
 
 
-def _probe_each(devices: list[Device], panel: Panel) -> list[DeviceReport]:
-    # At once only where each has a core to itself.
-    with ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1) as threads:
-        return list(threads.map(subprocess_probe.probe, devices, [panel] * len(devices)))
+def _threads_for(devices: list[Device]) -> ThreadPoolExecutor:
+    """Probes run at once only where each has a core to itself."""
+    return ThreadPoolExecutor(len(devices) if host.usable_cores() > len(devices) else 1)
 
 
 def _suspects(devices: list[Device], outcomes: Mapping[str, Outcome]) -> list[Device]:

@@ -36,14 +36,21 @@ def health_config(*, degraded: bool = True, store: StorePath = None) -> health.H
     """
     # Settled here, since the controller has neither this program's variables nor its folder.
     named = store.path if isinstance(store, Store) else setting("store", store)
-    paths = (os.fspath(named), store_path(named)) if named else (None, None)
-    gate = _Gate(degraded, *paths, socket.gethostname(), _MOST_REFUSALS)
-    check = health.HealthCheck(_probes, gate.evaluators, requires_idle_workers=True)
-    return health.HealthConfig(preflight_checks=[check])
+    named, absolute = (os.fspath(named), store_path(named)) if named else (None, None)
+    host, most_refusals, refusals = socket.gethostname(), _MOST_REFUSALS, list[str]()
 
+    # Train sends its config to every worker. Local definitions are pickled whole, so as long as they refer
+    # to nothing of this package, the workers need no copy of it.
+    def evaluators() -> list[health.Evaluator]:
+        from passport.adapters.train import _Gate
+        from passport.model.errors import ClusterError
 
-def _probes() -> list[health.Probe]:
-    # Local classes are pickled whole, so the workers need no copy of this package.
+        # No decision ends a run that has max_failures=-1, and Train ignores an evaluator's errors.
+        # An error here does end it.
+        if len(refusals) >= most_refusals:
+            raise ClusterError(f"{refusals[-1]}. Failed checks in a row: {len(refusals)}")
+        return [_Gate(degraded, named, absolute, host, refusals)]
+
     class Holdings(health.WorkerProbe):
         name = _PROBE
 
@@ -53,7 +60,8 @@ def _probes() -> list[health.Probe]:
             names += [f"gpu:{token}" for token in ray.get_gpu_ids()]
             return health.ProbeResult(metrics=dict.fromkeys(names, 1.0))
 
-    return [Holdings()]
+    check = health.HealthCheck(lambda: [Holdings()], evaluators, requires_idle_workers=True)
+    return health.HealthConfig(preflight_checks=[check])
 
 
 def _held(state: health.HealthState) -> dict[str, set[str]]:
@@ -69,21 +77,13 @@ def _held(state: health.HealthState) -> dict[str, set[str]]:
 
 @dataclass
 class _Gate(health.Evaluator):
-    """One instance lasts for the whole run, in Train's controller."""
+    """Decides on one attempt, in Train's controller."""
 
     shuns_degraded: bool
-    named_store: str | None
+    named_store: str | None  # a relative path is the caller's only if the caller runs on the head
     absolute_store: str | None
     caller_host: str
-    most_refusals: int
-    refusals: tuple[str, ...] = ()  # since training last started
-
-    def evaluators(self) -> list[health.Evaluator]:
-        # No decision ends a run that has max_failures=-1, and Train ignores an evaluator's errors.
-        # An error here does end it.
-        if len(self.refusals) >= self.most_refusals:
-            raise ClusterError(f"{self.refusals[-1]}. Failed checks in a row: {len(self.refusals)}")
-        return [self]
+    refusals: list[str]  # since training last started; all attempts share the list
 
     def evaluate(self, state: health.HealthState) -> health.HealthDecision:
         try:
@@ -91,9 +91,9 @@ class _Gate(health.Evaluator):
         except Exception as error:  # Train would log it, and train on unchecked devices
             problems = [one_line(error)]
         if not problems:
-            self.refusals = ()
+            self.refusals.clear()
             return health.Noop()
-        self.refusals += (f"Passport's check failed: {'; '.join(problems)}",)
+        self.refusals.append(f"Passport's check failed: {'; '.join(problems)}")
         # Not Evict: in Ray 2.61 the workers may come back on that node, whose second Evict is ignored.
         return health.Reattempt(self.refusals[-1])
 

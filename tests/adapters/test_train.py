@@ -1,13 +1,15 @@
 """Real Ray Train on real nodes. Starting Train takes seconds, so each run checks several things."""
 
+import io
 import os
+import pickle
 import threading
 import time
 
 import numpy as np
 import pytest
 import ray
-from ray import train
+from ray import cloudpickle, train
 from ray.train import collective, health
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -43,13 +45,6 @@ def fit(unlike, tmp_path, monkeypatch):
         return DataParallelTrainer(loop, scaling_config=scaling, run_config=config).fit().return_value
 
     return run
-
-
-def descend():
-    weights = np.ones(4)
-    for step in range(5):
-        weights -= 0.1 * collective.broadcast_from_rank_zero(weights * step)
-    return weights.tolist(), os.environ["PASSPORT_NODE_NAME"]
 
 
 def only(unlike, *names):
@@ -92,6 +87,12 @@ def test_the_selector_sweeps_an_empty_store(unlike, store, monkeypatch):
 
 @pytest.mark.slow
 def test_checked_training_on_the_best_node_gives_the_stock_result(ranked, fit, tmp_path, monkeypatch):
+    def descend():  # local, or each worker would import this module
+        weights = np.ones(4)
+        for step in range(5):
+            weights -= 0.1 * collective.broadcast_from_rank_zero(weights * step)
+        return weights.tolist(), os.environ["PASSPORT_NODE_NAME"]
+
     expected, _ = fit(descend, workers=2)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PASSPORT_STORE", "store")
@@ -216,6 +217,18 @@ def test_only_failed_checks_in_a_row_end_the_run(attempt):
         attempt(config, found)
     with pytest.raises(passport.PassportError, match="GPU-7"):
         attempt(config, HEALTHY)
+
+
+def test_workers_can_load_the_config_without_this_package(attempt, store):
+    class Bare(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("passport")
+            return super().find_class(module, name)
+
+    config = adapter.health_config(store=store)
+    attempt(config, ("quarantined", "ok"))
+    (loaded,) = Bare(io.BytesIO(cloudpickle.dumps(config))).load().preflight_checks
+    assert [probe.name for probe in loaded.probe_creator()] == ["passport"]
 
 
 def test_workers_are_grouped_by_node(attempt):
