@@ -236,3 +236,33 @@ def test_a_gpu_in_use_outside_ray_is_left_alone(store):
             future = fleet.submit(big)
             assert (future.result(), future.placement.device_kind) == (1, "cpu")
         assert fleet.submit(big.options(device="gpu")).result(60) == 1
+
+
+class TestMapBatches:
+    def test_cpus_and_the_gpu_share_an_array(self, fleet):
+        rows = np.random.default_rng(0).random((20_000, 64))
+        task = passport.task(devices=BOTH)(lambda x: np.sqrt(x).sum(axis=1))
+        np.testing.assert_allclose(fleet.map_batches(task, rows), np.sqrt(rows).sum(axis=1))
+
+        @passport.task(devices=BOTH)
+        def where(x):
+            time.sleep(len(x) / 10_000)
+            return [type(x) is np.ndarray] * len(x)
+
+        assert set(fleet.map_batches(where, rows).tolist()) == {True, False}
+
+    def test_a_batch_too_large_for_the_card_is_halved(self, fleet):
+        def greedy(rows):
+            import cupy
+
+            time.sleep(0.02)  # so that larger batches pay
+            cupy.empty(cupy.cuda.Device().mem_info[1] // 20 * len(rows), np.uint8)
+            return [len(rows)] * len(rows)
+
+        sizes = fleet.map_batches(on_gpu(greedy), range(300))
+        assert len(sizes) == 300 and max(sizes) == 16
+
+    def test_a_datasets_columns_arrive_on_the_card(self, fleet):
+        data = pytest.importorskip("ray.data").from_numpy([np.arange(500), np.arange(500, 900)])
+        doubled = fleet.map_batches(on_gpu(lambda batch: {"data": batch["data"].get() * 2}), data)
+        assert doubled.take_batch(901)["data"].tolist() == list(range(0, 1800, 2))
