@@ -52,8 +52,8 @@ def on_joblib(fleet, nodes, is_equal):
     register_ray()
     passport.adapters.joblib.register(fleet)
     x, y = (each.astype(np.float32) for each in make_regression(3000, 400, random_state=0))
-    grid = {"hidden_layer_sizes": [(256, 256), (512, 512), (768, 768)], "alpha": [1e-4, 1e-2, 1, 10]}
-    model = MLPRegressor(max_iter=4, batch_size=500, random_state=0)
+    grid = {"hidden_layer_sizes": [(256, 256), (512, 512), (768, 768)], "alpha": [1e-4, 1e-2, 1]}
+    model = MLPRegressor(max_iter=2, batch_size=500, random_state=0)
 
     def search():
         found = GridSearchCV(model, grid, cv=3, n_jobs=-1, refit=False, scoring="neg_mean_squared_error")
@@ -93,7 +93,7 @@ def on_dask(fleet, nodes, is_equal):
     )
     graphs = {
         "A product of matrices": ((square @ square.T).mean(axis=0), 1.35),
-        "A Gram matrix": ((tall.T @ tall).diagonal(), 1.35),
+        "A Gram matrix": (da.diagonal(tall.T @ tall), 1.35),
         "Anomalies in 400 small chunks": ((wide - wide.mean(axis=0)).std(axis=1), 1),
     }
     schedulers = {"Passport": passport.adapters.dask.scheduler(fleet), "Dask-on-Ray": ray_dask_get}
@@ -116,7 +116,7 @@ def on_dataset(fleet, nodes, is_equal):
         return {"score": np.abs(x).mean(axis=1)}
 
     # With stored blocks, Ray Data's tasks are the blocks; 40 let it give more to the faster node.
-    rows = np.random.default_rng(1).random((60_000, 512), np.float32)
+    rows = np.random.default_rng(1).random((24_000, 512), np.float32)
     data = ray.data.from_numpy(np.array_split(rows, 40))
 
     def scores(dataset):

@@ -1,7 +1,7 @@
 """Which of a Fleet's nodes have passports that it can work by, and sweeps for those that have none."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 from passport.cluster.fleet.threads import log
@@ -61,33 +61,26 @@ class Admission:
         node, excluded = described.node, self.excluded(described.node)
         return {_state(stored.get(d.device_id)) for d in node.devices if d.device_id not in excluded}
 
-    def probe(self, nodes: list[Node], stop: threading.Event | None = None) -> None:
+    def probe(
+        self, nodes: list[Node], only: Collection[str] | None = None, stop: threading.Event | None = None
+    ) -> None:
+        """Of their devices that are not excluded; with `only`, just of those."""
         log.info("running a quick sweep of %s", ", ".join(node.name for node in nodes))
         spared = [device_id for node in nodes for device_id in self.excluded(node)]
+        spared += [d.device_id for node in nodes for d in node.devices if only and d.device_id not in only]
         for trouble in probe_nodes(self._registry, nodes, spared, stop=stop or self._stop).troubles:
-            log.warning("while probing new nodes, %s", trouble)
+            log.warning("while probing, %s", trouble)
 
-    def begin(self, nodes: list[Node], stop: threading.Event | None = None) -> None:
+    def begin(
+        self, nodes: list[Node], only: Collection[str] | None = None, stop: threading.Event | None = None
+    ) -> None:
         def probe() -> None:
             try:
-                self.probe(nodes, stop)
+                self.probe(nodes, only, stop)
             except Exception as error:
                 if not (stop or self._stop).is_set():
-                    log.warning("new nodes are used without new passports: %s", error)
+                    log.warning("devices are used without new passports: %s", error)
 
-        self._begin(probe)
-
-    def begin_confirming(self, node: Node, device_id: str) -> None:
-        def probe() -> None:
-            others = [d.device_id for d in node.devices if d.device_id != device_id]
-            try:
-                probe_nodes(self._registry, [node], others, stop=self._stop)
-            except Exception as error:  # it then stays suspect until a sweep reaches it
-                log.debug("%s was not probed: %s", device_id, error)
-
-        self._begin(probe)
-
-    def _begin(self, probe: Callable[[], None]) -> None:
         self.thread = threading.Thread(target=probe, name="passport-probe", daemon=True)
         self.thread.start()
 

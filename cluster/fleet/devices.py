@@ -39,7 +39,7 @@ class Devices:
         self._occupied: dict[str, float] = {}  # GPU -> when an outsider was last seen on it
         self._broken: dict[str, str] = {}  # devices whose lanes do not start, and why
         self._hung: set[str] = set()  # GPUs whose hang is not yet on record
-        self._doubted: set[str] = set()  # and not yet probed
+        self._doubted: set[str] = set()  # and not yet handed over for probing
         self._doubted_at: dict[str, float] = {}
 
     def _on_node(self, node_id: str) -> list[str]:
@@ -119,19 +119,18 @@ class Devices:
         """Devices on which tasks keep running long, with the reason."""
         found = {}
         for device_id, ratio in self._view.laggards().items():
-            if device_id in self.profiles and now >= self._doubted_at.get(device_id, -math.inf) + _DOUBT_S:
+            # With no passport there is nothing to doubt, and its first probe is due anyway.
+            has_passport = device_id in self.profiles and self.profiles[device_id].state != "unmeasured"
+            if has_passport and now >= self._doubted_at.get(device_id, -math.inf) + _DOUBT_S:
                 self._doubted_at[device_id] = now
                 found[device_id] = f"tasks ran {ratio:.2g}× slower there than they did before"
         self._doubted = (self._doubted & self.profiles.keys()) | found.keys()
         return found
 
-    def idle_suspects(self) -> list[Profile]:
-        """Each doubted device once, when it can be probed."""
-        idle = [
-            status.profile for id_ in self._doubted if (status := self._view.device(id_)) and not status.held
-        ]
-        self._doubted -= {profile.device_id for profile in idle}
-        return idle
+    def take_suspects(self) -> list[Profile]:
+        """Each doubted device once."""
+        doubted, self._doubted = self._doubted, set()
+        return [self.profiles[id_] for id_ in doubted if id_ in self.profiles]
 
     def shunned_nodes(self) -> set[str]:
         """Where Ray must not run a task for us. It chooses the device, so a bad one rules out its node."""

@@ -1,7 +1,6 @@
 """Which nodes a Fleet has: who joins, who leaves, who is frozen. A thread of its own keeps track of that."""
 
 import os
-import queue
 import socket
 import threading
 import time
@@ -97,7 +96,6 @@ class Membership:
         self._version: Any = None
         self._version_asked: Any = None
         self._version_at = 0.0
-        self._suspects: queue.SimpleQueue[Profile] = queue.SimpleQueue()
         self._connection = connection()
         self._thread = threading.Thread(target=self._run, name="passport-membership", daemon=True)
         # These two are replaced, never changed. The dispatcher writes the first, and this thread the second.
@@ -117,10 +115,6 @@ class Membership:
         self._admit(wait=True)
         self._count()
         self._thread.start()
-
-    def confirm(self, suspect: Profile) -> None:
-        """Have it probed. Any thread may call this."""
-        self._suspects.put(suspect)
 
     def stop(self) -> None:
         self._stop.set()
@@ -147,7 +141,6 @@ class Membership:
                 self._count()
                 self._inspectors.end_unused()
                 self._read_verdicts()
-                self._confirm()
                 self._each_beat()
             except Exception as error:
                 if not self._stop.is_set() and connection() == self._connection:
@@ -278,12 +271,6 @@ class Membership:
                 profiles = [p for described in joined for p in self._admission.profiles(described, stored)]
                 self._post(self._listener.reprofiled, profiles)
 
-    def _confirm(self) -> None:
-        if not self._suspects.empty() and not self._admission.is_probing:
-            suspect = self._suspects.get()
-            if (member := self._members.get(suspect.ray_node_id)) and member.described:
-                self._admission.begin_confirming(member.described.node, suspect.device_id)
-
     def _admit(self, wait: bool) -> None:
         new = {m: m.described for m in self._members.values() if m.described and not m.joined}
         admission = self._admission
@@ -304,7 +291,7 @@ class Membership:
         for member, described in new.items():
             if member not in doubted:
                 if not member.probed and admission.lacks_passport(described, stored):
-                    self.probing.add(described.node, time.monotonic())
+                    self.probing.add(described.node, [d.device_id for d in described.node.devices])
                 member.joined = member.probed = True
                 self._lapsed.pop(described.node.ray_node_id, None)
                 self._post(self._listener.node_up, described, admission.profiles(described, stored))

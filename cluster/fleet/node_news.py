@@ -122,8 +122,8 @@ class NodeNews:
             self.driver.report(g.NodeDraining(node_id))
         for device_id, reason in self.devices.new_doubts(now).items():
             self.record_doubt(device_id, reason)
-        for profile in self.devices.idle_suspects():
-            self.membership.confirm(profile)
+        for profile in self.devices.take_suspects():
+            self.membership.probing.add(self.devices.nodes[profile.ray_node_id].node, [profile.device_id])
         totals = {id_: described.resources for id_, described in self.devices.nodes.items()}
         waiting = [lane for usage in self._usage.values() for lane, used in usage.items() if used.waiting]
         self.sharing.review(state, totals, waiting, now)

@@ -190,7 +190,7 @@ class Parts:
         self.dispatches.expire(now)
         self.lanes.tick(now)
         self._memory.expire(now)
-        used = {lane.node.ray_node_id for lane in self.lanes.by_id.values() if lane.wanted}
+        used = {lane.id[0] for lane in self.lanes.by_id.values() if lane.wanted}
         self.membership.probing.note_use(used, now)
         paused = self.devices.nodes_with_outsiders() if self.view.queued else set()
         self.membership.watches = self.news.watches({self._head, *self.graph.hosts_in_use(), *paused})

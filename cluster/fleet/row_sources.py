@@ -13,7 +13,7 @@ import numpy as np
 import ray
 from ray.exceptions import ObjectLostError
 
-from passport.cluster.fleet.future import TaskFuture
+from passport.cluster.fleet.future import InStore, TaskFuture
 from passport.cluster.fleet.task_group import TaskGroup
 from passport.cluster.tasks import blocks
 from passport.cluster.tasks.task import Task
@@ -204,12 +204,12 @@ class _Dataset(Rows):
         return Sent(body, submit(self._to_block, (body,)), size_bytes)
 
     def receive(self, future: TaskFuture, start: int, stop: int) -> Any:
-        ref = future.ref()
+        result = future.ref() if type(future.data) is InStore else future.result()
         for block, first, last in self._pieces(start, stop):
             block.done_rows += last - first
             if block.done_rows == block.rows:
                 block.ref = None
-        return ref
+        return result
 
     def join(self, run: Run) -> Any:
         options = self._data.context.execution_options
@@ -221,10 +221,9 @@ class _Dataset(Rows):
                 self._blocks: list[_Block] = []
                 self._group.release_idle_cores()
                 self._bundles, self.has_ended = self._data.iter_internal_ref_bundles(), False
-                refs = list(run())
-                self._group.release_idle_cores()
+                results = list(run())
                 try:
-                    result = ray.data.from_arrow_refs(refs) if refs else ray.data.from_items([])
+                    result = self._joined(results)
                 except ObjectLostError as error:
                     lost = error
                 else:
@@ -233,6 +232,13 @@ class _Dataset(Rows):
             raise TaskLostError("results of map_batches were lost with their node") from lost
         finally:
             options.preserve_order, self._bundles = kept, iter(())
+
+    def _joined(self, results: list[Any]) -> Any:
+        if not any(isinstance(result, ray.ObjectRef) for result in results):
+            return ray.data.from_blocks(results) if results else ray.data.from_items([])
+        # Ray describes each block by a task of its own, and takes a second or two to start workers for that.
+        self._group.release_idle_cores()
+        return ray.data.from_arrow_refs([r if isinstance(r, ray.ObjectRef) else ray.put(r) for r in results])
 
 
 class _Block:
