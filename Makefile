@@ -12,10 +12,10 @@ comma := ,
 sweep: .venv/installed-run$(EXTRAS)
 	$(BIN)/passport sweep --panel quick
 
-# Tests of faults mostly wait, so the unit tests run beside them. Those that compare speeds run alone.
+# Tests of faults mostly wait, so the others run beside them. Those that compare speeds run alone.
 test: dev
-	$(MAKE) --no-print-directory -j2 test-unit test-cluster
-	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/adapters tests/gpu
+	$(MAKE) --no-print-directory -j2 test-unit test-cluster test-adapters
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/gpu
 
 test-%:
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/$*
@@ -34,7 +34,8 @@ test-oldest: oldest
 		tests/two_nodes/test_neighbours.py::test_idle_lanes_go_back_and_nested_calls_finish
 
 test-oldest-unit:
-	$(OLDEST)/bin/python -m pytest -q tests/unit/test_views.py tests/unit/test_transfer.py \
+	$(OLDEST)/bin/python -m pytest -q -m 'not slow' tests/unit/test_views.py tests/unit/test_transfer.py
+	$(OLDEST)/bin/python -m pytest -q \
 		tests/unit/test_kernels.py::test_every_cpu_kernel_is_right_at_awkward_sizes \
 		tests/unit/test_durability.py::test_every_released_format_opens_whole
 

@@ -238,7 +238,8 @@ class _Dataset(Rows):
             return ray.data.from_blocks(results) if results else ray.data.from_items([])
         # Ray describes each block by a task of its own, and takes a second or two to start workers for that.
         self._group.release_idle_cores()
-        return ray.data.from_arrow_refs([r if isinstance(r, ray.ObjectRef) else ray.put(r) for r in results])
+        refs: list[Any] = [each if isinstance(each, ray.ObjectRef) else ray.put(each) for each in results]
+        return ray.data.from_arrow_refs(refs)
 
 
 class _Block:
