@@ -72,6 +72,6 @@ def _is_same(old: Any, new: Any) -> bool:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
     word = np.uint8 if new.nbytes % 8 else np.uint64
-    a, b = (x.ravel().view(word) for x in (old, new)) if new.nbytes else (np.zeros(0),) * 2
+    a, b = (x.ravel().view(np.uint8).view(word) for x in (old, new)) if new.nbytes else (np.zeros(0),) * 2
     step = _COMPARED_BYTES // a.itemsize
     return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, a.size, step))

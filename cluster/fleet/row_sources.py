@@ -69,7 +69,7 @@ class Rows:
 
     def _as_rows(self, result: Any, start: int, stop: int) -> Any:
         """Not a tuple or a dict, which would more likely hold columns."""
-        is_array = getattr(result, "ndim", 0) > 0 and not hasattr(result, "columns")
+        is_array = hasattr(result, "__array__") and np.ndim(result) > 0 and not hasattr(result, "columns")
         return result if is_array or isinstance(result, list) else None
 
     def _joined(self, results: list[Any]) -> Any:
@@ -102,32 +102,43 @@ class _Frame(Rows):
 
     def _as_rows(self, result: Any, start: int, stop: int) -> Any:
         pandas = sys.modules["pandas"]
-        if isinstance(result, pandas.DataFrame | pandas.Series):
-            return result
-        if not isinstance(result, Mapping) and super()._as_rows(result, start, stop) is None:
+        parts = result.values() if isinstance(result, Mapping) else [result]
+        has_index = any(isinstance(part, pandas.DataFrame | pandas.Series) for part in parts)
+        if not (has_index or isinstance(result, Mapping)) and super()._as_rows(result, start, stop) is None:
             return None
-        frame = pandas.DataFrame(result)
-        if any(isinstance(column, pandas.Series) for column in getattr(result, "values", tuple)()):
-            return frame
-        if len(frame) != stop - start:  # its index would depend on the size of the batches
+        if not isinstance(result, pandas.DataFrame | pandas.Series):
+            is_column = self._data.ndim == 1 and not isinstance(result, Mapping) and np.ndim(result) == 1
+            result = pandas.Series(result) if is_column else pandas.DataFrame(result)
+        # A new index would start again with each batch.
+        if len(result) == stop - start and result.index.identical(pandas.RangeIndex(len(result))):
+            return result.set_axis(self._data.index[start:stop])
+        if not has_index:
             raise UsageError("a function that drops or adds rows of a DataFrame must return a DataFrame")
-        return frame.set_axis(self._data.index[start:stop])
+        return result
 
     def _joined(self, results: list[Any]) -> Any:
-        return sys.modules["pandas"].concat([result for result in results if len(result)] or results)
+        results = [result for result in results if len(result)] or results
+        joined, first = sys.modules["pandas"].concat(results), results[0]
+        # pandas forgets that a column is categorical if the batches' categories differ.
+        if joined.ndim == 1:
+            return joined.astype("category") if first.dtype == "category" else joined
+        return joined.astype(
+            {name: "category" for name, dtype in first.dtypes.items() if dtype == "category"}
+        )
 
 
 class _Table(Rows):
     kind = "pyarrow Table"
 
     def _cut(self, start: int, stop: int) -> Any:
-        # A slice would be pickled with all of its base.
-        return self._data.slice(start, stop - start).take(np.arange(stop - start))
+        # Ray pickles a table's slice without its base.
+        return sys.modules["pyarrow"].table(self._data.slice(start, stop - start))
 
     def _as_rows(self, result: Any, start: int, stop: int) -> Any:
         arrow = sys.modules["pyarrow"]
-        is_table = isinstance(result, Mapping | arrow.Table | arrow.RecordBatch) or hasattr(result, "columns")
-        return arrow.table(result) if is_table else None
+        if _is(result, "pandas", "DataFrame"):
+            return arrow.Table.from_pandas(result, preserve_index=False)
+        return arrow.table(result) if isinstance(result, Mapping | arrow.Table | arrow.RecordBatch) else None
 
     def _joined(self, results: list[Any]) -> Any:
         return sys.modules["pyarrow"].concat_tables(results, promote_options="permissive")

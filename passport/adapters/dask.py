@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
+from string import digits
 from typing import Any
+
+import numpy as np
 
 from passport.cluster.fleet.executor import Fleet
 from passport.cluster.fleet.future import TaskFuture
@@ -17,12 +20,13 @@ from passport.model.extras import require
 require("dask", "2025.4", "dask")
 
 import dask  # noqa: E402
-from dask._task_spec import Alias, DataNode, convert_legacy_graph, cull  # noqa: E402
+from dask._task_spec import Alias, DataNode, TaskRef, convert_legacy_graph, cull  # noqa: E402
 from dask.core import flatten  # noqa: E402
 from dask.order import order  # noqa: E402
 from dask.utils import key_split  # noqa: E402
 
 _SHUFFLE = "dataframe.shuffle.method"
+_MOST_KINDS = 64  # with costs of their own: the planner's time grows with them
 _ON_DISK = ("partd", "zpartd")  # the keys that begin a shuffle through one machine's disk
 
 
@@ -54,7 +58,7 @@ def _get(fleet: Fleet, graph: Any, keys: Any, **options: Any) -> Any:
 
 def _submit(group: TaskGroup, nodes: dict[Any, Any], wanted: list[Hashable]) -> dict[Hashable, Any]:
     """A future or a DataNode for each wanted key. The others are dropped, so their values can be freed."""
-    kinds = {key: key_split(key) for key in nodes}
+    kinds = {key: key_split(key).rstrip(digits) for key in nodes}
     if any(kind in _ON_DISK for kind in kinds.values()):
         raise UsageError(
             "a shuffle on disk cannot span nodes: pass shuffle_method='tasks', or for a bag shuffle='tasks'"
@@ -62,7 +66,10 @@ def _submit(group: TaskGroup, nodes: dict[Any, Any], wanted: list[Hashable]) -> 
     readers = Counter([*wanted, *(key for node in nodes.values() for key in node.dependencies)])
     if missing := readers.keys() - nodes.keys():
         raise KeyError(f"{missing.pop()!r} is not a key of the graph")
-    tasks = {kind: _task(kind) for kind in set(kinds.values())}
+    if any(_stores_in_memory(nodes[key], nodes) for key, kind in kinds.items() if "store" in kind):
+        raise UsageError("a task cannot store into an array of this process: use compute(), or store to Zarr")
+    tasks = {kind: _task(kind) for kind, _ in Counter(kinds.values()).most_common(_MOST_KINDS)}
+    other = _task("other")
     made: dict[Hashable, Any] = {}
     shared: dict[int, Any] = {}  # by the id of a DataNode
 
@@ -78,12 +85,28 @@ def _submit(group: TaskGroup, nodes: dict[Any, Any], wanted: list[Hashable]) -> 
         if type(node) is Alias or type(node) is DataNode:
             made[key] = made[inputs[0]] if inputs else node
         else:
-            made[key] = group.submit(tasks[kinds[key]], (node, inputs, *map(argument, inputs)))
+            made[key] = group.submit(tasks.get(kinds[key], other), (node, inputs, *map(argument, inputs)))
         for each in inputs:
             readers[each] -= 1
             if not readers[each]:
                 shared.pop(id(made.pop(each)), None)
     return made
+
+
+def _stores_in_memory(node: Any, scope: Mapping[Any, Any]) -> bool:
+    """Whether it is, or has fused into it, a step of `dask.array.store` whose target is a NumPy array."""
+    name = getattr(getattr(node, "func", None), "__name__", "")
+    if name == "_execute_subgraph":
+        fused, _, keys, *values = node.args
+        given = {key: _resolved(value, scope) for key, value in zip(keys, values, strict=True)}
+        return any(_stores_in_memory(each, given) for each in fused.values())
+    return name == "load_store_chunk" and isinstance(_resolved(node.args[1], scope), np.ndarray)
+
+
+def _resolved(argument: Any, scope: Mapping[Any, Any]) -> Any:
+    if type(argument) is TaskRef or type(argument) is Alias:
+        argument = scope.get(argument.target if isinstance(argument, Alias) else argument.key)
+    return argument.value if type(argument) is DataNode else argument
 
 
 def _task(kind: str) -> Task:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import time
 
@@ -77,3 +78,22 @@ def test_costs_are_learned_for_each_kind_of_key(swept):
         dask.compute(naps, scheduler=passport.adapters.dask.scheduler(fleet))
     means = {row["function"]: row["mean_s"] for row in swept.records("FROM task_runs")}
     assert means["dask:sleep"] >= 0.02 > means["dask:abs"]
+
+
+def test_keys_that_are_all_unlike_and_generators(get):
+    names = ["".join(letters) for letters in itertools.product("klmnop", repeat=3)]
+    assert (
+        get(
+            {name: (abs, -1) if not i else (sum, [names[i - 1], 1]) for i, name in enumerate(names)},
+            names[-1],
+        )
+        == 216
+    )
+    bag = dask.bag.range(6, 3).map_partitions(lambda part: (n + 1 for n in part)).repartition(npartitions=2)
+    assert bag.compute(scheduler=get) == [1, 2, 3, 4, 5, 6]
+
+
+def test_storing_into_the_callers_memory_is_refused(get, tmp_path):
+    for target in (np.zeros(10), np.zeros(10**6), np.memmap(tmp_path / "m", "f8", "w+", shape=10)):
+        with pytest.raises(UsageError, match="cannot store"):
+            da.store(da.ones(len(target), chunks=len(target) // 2) + 1, target, lock=False, scheduler=get)

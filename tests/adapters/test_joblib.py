@@ -90,3 +90,16 @@ def test_a_grid_search_gives_the_same_scores_and_costs_go_by_the_users_function(
     assert {row["function"].rpartition(".")[2] for row in swept.records("FROM task_runs")} == {
         "_fit_and_score"
     }
+
+
+def test_arrays_of_any_dtype_can_be_shared():
+    for array in (np.array(["cat", "dog"] * 20_000), np.zeros(40_000, "i1,f8"), np.zeros(40_000, "M8[s]")):
+        assert Parallel()(delayed(len)(array) for _ in range(4)) == [40_000] * 4
+
+
+def test_a_write_to_a_memmap_fails_and_is_not_lost(tmp_path):
+    for length in (6, 60_000):
+        mapped = np.memmap(tmp_path / str(length), "f8", "w+", shape=length)
+        assert Parallel()(delayed(np.sum)(mapped) for _ in range(2)) == [0, 0]
+        with pytest.raises(ValueError, match="read-only"):
+            Parallel()(delayed(lambda out, i: out.put(i, 1))(mapped, i) for i in range(6))

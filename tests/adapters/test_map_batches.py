@@ -126,3 +126,20 @@ def test_a_dataset_gives_what_ray_data_gives(fleet):
     pd.testing.assert_frame_equal(fleet.map_batches(fn, data, batch_format="pandas").to_pandas(), stock)
     with pytest.raises(UsageError, match="dict of columns"):
         fleet.map_batches(lambda batch: batch["a"], data)
+
+
+def test_results_do_not_depend_on_where_batches_are_cut(fleet):
+    frame = pd.DataFrame({"a": range(40), "s": list("wxyz") * 10}, pd.date_range("2020-01-01", periods=40))
+    for fn in (
+        lambda f: {"p": pd.Series(f.a.to_numpy())},
+        lambda f: pd.DataFrame({"p": f.a.to_numpy()}),
+        lambda f: f.index.day,
+    ):
+        assert fleet.map_batches(fn, frame).index.equals(frame.index)
+    pd.testing.assert_frame_equal(
+        fleet.map_batches(lambda f: f.astype("category"), frame), frame.astype("category")
+    )
+    assert fleet.map_batches(lambda s: s.to_numpy(), frame.a).equals(frame.a)
+    table = pa.table({"a": range(40)})
+    odd = fleet.map_batches(lambda t: t.select(["a"]).to_pandas().query("a % 5 != 2"), table)
+    assert odd.to_pydict() == {"a": [n for n in range(40) if n % 5 != 2]}
