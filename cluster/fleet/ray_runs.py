@@ -39,7 +39,8 @@ class RayRuns:
             start = time.perf_counter()
             value = function(*args, **kwargs)
             gpus = [str(token) for token in ray.get_gpu_ids()]
-            return (ray.get_runtime_context().get_node_id(), gpus, time.perf_counter() - start), value
+            # Ray notes returns in order, so the value's node is known by the time the receipt arrives.
+            return value, (ray.get_runtime_context().get_node_id(), gpus, time.perf_counter() - start)
 
         self._driver = driver
         self._post = post
@@ -80,7 +81,7 @@ class RayRuns:
         else:
             self._post(self._submitted, task, *refs)
 
-    def _submitted(self, task: Value, receipt: Any, value: Any) -> None:
+    def _submitted(self, task: Value, value: Any, receipt: Any) -> None:
         self._running[task] = receipt
         when_ready(receipt, self._post, self._finished, task, value)
         if task.state is not State.ACTIVE:
