@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
+from passport.cluster.fleet.dataset_rows import DatasetRows
 from passport.cluster.fleet.future import InStore, TaskFuture
-from passport.cluster.fleet.row_sources import Rows, Sent, rows_of
+from passport.cluster.fleet.row_sources import Rows, Sent, is_of, rows_of
 from passport.cluster.fleet.task_group import TaskGroup
 from passport.cluster.tasks.failures import is_out_of_gpu_memory
 from passport.cluster.tasks.task import Task
@@ -30,7 +31,12 @@ def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None) 
     # Its costs go by rows, whatever unit its class has.
     by_rows, (name, code_hash) = copy.copy(task), task.settings().sizing.blank[:2]
     by_rows.identity, by_rows.kernel_class = (name, f"{code_hash}/rows"), None
-    rows = rows_of(data, batch_format, group, by_rows)
+    if is_of(data, "ray.data", "Dataset"):
+        rows: Rows = DatasetRows(data, group, by_rows, batch_format or "numpy")
+    elif batch_format is None:
+        rows = rows_of(data, group, by_rows)
+    else:
+        raise UsageError("batch_format is for a Ray Dataset: other batches are of the data's own kind")
     return rows.join(lambda: _Map(group, task, rows).results())
 
 
