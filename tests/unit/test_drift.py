@@ -320,7 +320,7 @@ def test_a_failing_device_gets_no_work_but_is_probed_again(store, before):
     device, stored = gpu("g").device, profiles_of(*store.profile_tables())
     node = Node(name="a", ray_node_id="id-a", devices=(device,))
     assert misfit(Work("fft", 1024), live_profiles(node, stored)[0], 1) == "failing"
-    assert Admission(None, (), None).lacks_passport(Described(node, {}, True, ()), stored)
+    assert Admission(None, (), None).is_in_doubt(Described(node, {}, True, ()), stored)
     cells = [m.cell for m in gpu("g").measurements]
     assert "g" in stale_devices(store, [Fingerprint(device, {}, cells)], MAX_AGE_S)
 
