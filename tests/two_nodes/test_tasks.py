@@ -183,7 +183,10 @@ def test_costs_are_kept_for_the_next_run(swept):
 def test_ray_options_spread_by_speed(swept):
     task = ray.remote(node_name)
     nodes = ray.get([task.options(**passport.ray_options("dense_linear", 2048)).remote() for _ in range(40)])
-    assert nodes[0] == "new" and 2 <= nodes.count("old") <= 14
+    query = "SELECT node, latency_s FROM latest WHERE kernel_class = 'dense_linear' AND size = 2048"
+    latency_s = dict(swept.rows(query)[1])
+    assert nodes[0] == "new" and nodes.count("old") < 20
+    assert abs(nodes.count("old") - 40 * latency_s["new"] / sum(latency_s.values())) <= 1.5
     with pytest.raises(PlacementError, match="GPU"):
         passport.ray_options("fft", device="gpu")
 
