@@ -41,6 +41,14 @@ def store(tmp_path):
 
 
 @pytest.fixture
+def swept(unlike, store, monkeypatch):
+    """A copy of the passports of the package's cluster `unlike`, as the default store."""
+    shutil.copytree(unlike.store, store.path)
+    monkeypatch.setenv("PASSPORT_STORE", store.path)
+    return store
+
+
+@pytest.fixture
 def cli(tmp_path):
     """Runs the real command, and checks its exit code."""
 

@@ -40,14 +40,19 @@ def scaled_down_nodes() -> list[str]:
     ]
 
 
-def start_head(store: StorePath) -> Remote:
-    """Should it die, Ray starts it again and repeats the calls under way, which is safe for all of them."""
-    node = head_node()
+def path_on_head(store: StorePath, node: dict[str, Any]) -> str | None:
+    """The store's path, for an actor on the head. `node` is the head's entry in `ray.nodes()`."""
     path = store.path if isinstance(store, Store) else setting("store", store)
     if not is_client() and node["NodeManagerHostname"] == socket.gethostname() and path:
         path = store_path(path)  # relative to this program's folder, not to the actor's
+    return str(path) if path else None
+
+
+def start_head(store: StorePath) -> Remote:
+    """Should it die, Ray starts it again and repeats the calls under way, which is safe for all of them."""
+    node = head_node()
     retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
-    return Remote(Head, str(path) if path else None, where=node["NodeID"], environment={}, **retries)
+    return Remote(Head, path_on_head(store, node), where=node["NodeID"], environment={}, **retries)
 
 
 def stop_head(actor: Remote) -> None:

@@ -6,14 +6,12 @@ the reader that started it lets go. The next reader then starts another.
 
 import asyncio
 import hashlib
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
-from passport.cluster.runtime.ray_internals import connection, is_client
+from passport.cluster.runtime.ray_internals import connection
 from passport.cluster.runtime.remote import Remote
 from passport.model.classes import CLASSES
-from passport.model.settings import setting, store_path
 from passport.placement.fit import UNUSABLE
 
 _ANSWER_S = 60
@@ -83,14 +81,13 @@ class SpeedReader:
             raise
 
     def _find_or_start(self) -> Remote:
-        from passport.cluster.nodes.head import head_node
+        from passport.cluster.nodes.head import head_node, path_on_head
 
-        node, path = head_node(), setting("store", self._store)
-        if path and not is_client() and node["NodeManagerHostname"] == socket.gethostname():
-            path = store_path(path)  # relative to this program's folder, not to the actor's
+        node = head_node()
+        path = path_on_head(self._store, node)
         name = f"speeds-{hashlib.sha256(str(path).encode()).hexdigest()[:16]}"
         shared: dict[str, Any] = {"name": name, "namespace": "passport", "get_if_exists": True}
-        return Remote(Speeds, str(path) if path else None, where=node["NodeID"], **shared)
+        return Remote(Speeds, path, where=node["NodeID"], **shared)
 
 
 def speed_of(devices: list[Speed], gpu_ids: list[Any] | None) -> tuple[float | None, bool]:

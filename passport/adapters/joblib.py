@@ -123,7 +123,7 @@ class _Run:
         self._looks_ahead = self._room == math.inf and not parallel.return_generator
         self._calls_in_task, self._own_bytes = 1, 0
         self._waiting: deque[tuple[_Batch, int, list[Call]]] = deque()
-        self._tasks: dict[tuple[str, str], Task] = {}
+        self._template = Task(run_calls)
         self._lock = threading.Lock()
         # joblib's callback reads the user's iterator, which may wait for another Parallel's callbacks.
         self.worker = Worker("joblib")
@@ -170,10 +170,9 @@ class _Run:
         name, code_hash = identify(function)
         # scikit-learn fits every estimator through one function.
         types = hashlib.sha256(repr([type(each).__name__ for each in args]).encode()).hexdigest()[:6]
-        identity = name, f"{code_hash}/{types}"
-        task = copy.copy(self._tasks.get(identity) or self._tasks.setdefault(identity, Task(run_calls)))
-        largest = largest_array((*args, *kwargs.values()))
-        task.identity, task.size = identity, len(calls) * max(math.prod(largest[0] if largest else ()), 1)
+        task, largest = copy.copy(self._template), largest_array((*args, *kwargs.values()))
+        task.identity = name, f"{code_hash}/{types}"
+        task.size = len(calls) * max(math.prod(largest[0] if largest else ()), 1)
         return task
 
     def _arguments(self, calls: list[Call]) -> tuple[Any, ...]:

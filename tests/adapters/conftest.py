@@ -23,14 +23,6 @@ def unlike(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture
-def swept(unlike, store, monkeypatch):
-    """A copy of their passports, as the default store."""
-    shutil.copytree(unlike.store, store.path)
-    monkeypatch.setenv("PASSPORT_STORE", store.path)
-    return store
-
-
 @pytest.fixture(scope="module")
 def fleet(unlike, tmp_path_factory):
     with passport.Fleet(store=shutil.copytree(unlike.store, tmp_path_factory.mktemp("s") / "s")) as fleet:

@@ -28,14 +28,6 @@ def unlike(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture
-def swept(unlike, store, monkeypatch):
-    """A copy of their passports, as the default store."""
-    shutil.copytree(unlike.store, store.path)
-    monkeypatch.setenv("PASSPORT_STORE", store.path)
-    return store
-
-
 @pytest.fixture(scope="class")
 def fleet(unlike, tmp_path_factory):
     """Shared by the tests of a class."""
