@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from passport.cluster.tasks.values import SCALARS, plainly_within, repack, writable
+from passport.cluster.tasks.values import repack, writable
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -25,10 +25,10 @@ class Calls:
 def run_calls(calls: Calls, *shared: Any) -> list[Any]:
     import joblib
 
-    values = [_guarded(_as_in_joblib(value, calls.copied_bytes)) for value in shared]
+    values = [_as_in_joblib(value, calls.copied_bytes) for value in shared]
 
     def each(value: Any) -> Any:
-        return values[value.place] if type(value) is Slot else _guarded(value)
+        return values[value.place] if type(value) is Slot else value
 
     with joblib.parallel_config(backend=calls.nested[0], n_jobs=calls.nested[1]):
         return [
@@ -47,12 +47,4 @@ def _as_in_joblib(value: Any, copied_bytes: float) -> Any:
         return own(value)
     if isinstance(value, tuple | list | dict) and (packed := repack(value)):
         return packed.open(packed.converted(own, own))
-    return value
-
-
-def _guarded(value: Any) -> Any:
-    """A memmap arrives as a copy, since its file is on another machine. A write must fail, not be lost."""
-    for item in () if type(value) in SCALARS else plainly_within(value).values():
-        if isinstance(item, np.memmap):
-            item.flags.writeable = False
     return value

@@ -28,6 +28,8 @@ SCALARS = frozenset({int, float, complex, bool, type(None), str, bytes})
 Convert = Callable[[Any], Any]
 ClassState = tuple[type, Callable[[type, Any], Any], Any]  # a class, how to fill it, and with what
 
+_COPY = "is_copy_of_file"
+
 _opening: ContextVar[tuple[Sequence[Any], list[ClassState]]] = ContextVar("opening")
 _own_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 _latest_fill: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()  # the state's id
@@ -51,6 +53,21 @@ def writable(array: Any) -> Any:
 
 def copied(array: Any) -> Any:
     return array.copy("K")
+
+
+def writes_to_file(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and array.mode in ("r+", "w+"):
+            return True
+        array = array.base
+    return False
+
+
+def _copy_of_file(array: Any) -> Any:
+    """A write to a memmap's copy would never reach the file, so it must fail."""
+    view = read_only(array.view(np.memmap))
+    setattr(view, _COPY, True)
+    return view
 
 
 class Packed(NamedTuple):
@@ -167,9 +184,18 @@ class Packer(cloudpickle.CloudPickler):
         self.parts.append(part)
         return _part, (len(self.parts) - 1,)
 
+    def _is_of_file(self, array: Any) -> bool:
+        """Outside all other objects, a plain view arrives read-only anyway."""
+        if type(array) is np.ndarray and not self._has_objects:
+            return False
+        return (self._own and writes_to_file(array)) or hasattr(array, _COPY)
+
     def reducer_override(self, value: Any) -> Any:
         if value is _part:
             return NotImplemented
+        if isinstance(value, np.ndarray) and self._is_of_file(value):
+            self._has_classes = True  # so that Ray's own pickling does not get it
+            return _copy_of_file, (np.array(value) if self._own else np.asarray(value),)
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self._originals[id(value)] = len(self.parts)
             return self.beside(value)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import ray
 
 from passport.cluster.fleet.executor import Fleet
@@ -19,7 +20,7 @@ from passport.cluster.tasks.joblib_calls import Call, Calls, Slot, run_calls
 from passport.cluster.tasks.shapes import largest_array
 from passport.cluster.tasks.sizing import identify
 from passport.cluster.tasks.task import Task
-from passport.cluster.tasks.values import is_scalar
+from passport.cluster.tasks.values import is_scalar, plainly_within, writes_to_file
 from passport.model.extras import require
 
 require("joblib", "1.5", "joblib")
@@ -178,11 +179,7 @@ class _Run:
     def _arguments(self, calls: list[Call]) -> tuple[Any, ...]:
         """What the first and the last call have in common is likely to be in other tasks too."""
         first, last = ({id(x): x for x in (c[0], *c[1], *c[2].values())} for c in (calls[0], calls[-1]))
-        shared = [
-            value
-            for id_, value in first.items()
-            if id_ in last and not is_scalar(value) and not isinstance(value, ray.ObjectRef)
-        ]
+        shared = [value for id_, value in first.items() if id_ in last and self._may_share(value)]
         slots = {id(value): Slot(place) for place, value in enumerate(shared)}
         slotted = [
             (
@@ -193,6 +190,13 @@ class _Run:
             for function, args, kwargs in calls
         ]
         return Calls(slotted, self._nested, self._copied_bytes), *shared
+
+    def _may_share(self, value: Any) -> bool:
+        """A Fleet would fetch an ObjectRef, and a small shared view of a memmap would become writable."""
+        if is_scalar(value) or isinstance(value, ray.ObjectRef):
+            return False
+        views = (each for each in plainly_within(value).values() if type(each) is np.ndarray)
+        return not any(view.nbytes <= self._copied_bytes and writes_to_file(view) for view in views)
 
     def _receive(self, future: TaskFuture, batch: _Batch, place: int) -> None:
         try:

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import time
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -103,3 +104,11 @@ def test_a_write_to_a_memmap_fails_and_is_not_lost(tmp_path):
         assert Parallel()(delayed(np.sum)(mapped) for _ in range(2)) == [0, 0]
         with pytest.raises(ValueError, match="read-only"):
             Parallel()(delayed(lambda out, i: out.put(i, 1))(mapped, i) for i in range(6))
+        for write in (
+            delayed(lambda box: box.out.put(0, 1))(SimpleNamespace(out=mapped)),
+            delayed(lambda out: out.put(0, 1))(np.asarray(mapped)),
+            delayed(lambda box: box.out[0].put(0, 1))(SimpleNamespace(out=[np.asarray(mapped)[2:]])),
+            delayed(lambda out=mapped: out.put(0, 1))(),
+        ):
+            with pytest.raises(ValueError, match="read-only"):
+                Parallel()([write])
