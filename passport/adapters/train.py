@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import ray
 
 from passport.cluster.nodes.head import StorePath, head_node
-from passport.cluster.probing.check import DeviceCheck, check_nodes
+from passport.cluster.probing.check import DeviceCheck
+from passport.cluster.probing.node_checks import check_nodes
 from passport.model.errors import ClusterError, one_line
 from passport.model.extras import require
 from passport.model.settings import setting, store_path

@@ -16,7 +16,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 import passport
 from passport.adapters import train as adapter
 from passport.cluster.fleet import ray_options
-from passport.cluster.probing import check
+from passport.cluster.probing import check, node_checks
 from passport.model.errors import PlacementError, StoreError, UsageError
 from passport.model.nodes import Node
 from passport.model.records import Device
@@ -245,4 +245,7 @@ def test_only_the_workers_gpus_are_probed():
     node = Node(
         name="n", ray_node_id="a", devices=devices, gpu_tokens={"4": 1, " 5": 2}, faults=["it fell off"]
     )
-    assert check._held_on(node, {"5", "6"}) == (devices[::2], ["GPU 6 cannot be described: it fell off"])
+    assert node_checks._held_on(node, {"5", "6"}) == (
+        devices[::2],
+        ["GPU 6 cannot be described: it fell off"],
+    )
