@@ -69,7 +69,7 @@ class Admission:
         spared = [device_id for node in nodes for device_id in self.excluded(node)]
         spared += [d.device_id for node in nodes for d in node.devices if only and d.device_id not in only]
         for trouble in probe_nodes(self._registry, nodes, spared, stop=stop or self._stop).troubles:
-            log.warning("while probing, %s", trouble)
+            (log.info if trouble.status == "busy" else log.warning)("while probing, %s", trouble)
 
     def begin(
         self, nodes: list[Node], only: Collection[str] | None = None, stop: threading.Event | None = None

@@ -25,16 +25,16 @@ class IdleProbing:
         with self._lock:
             self._waiting[frozenset(device_ids)] = node
 
-    def note_use(self, device_ids: Collection[str], now: float) -> None:
-        """These devices have lanes, or wait for them."""
+    def note_use(self, device_ids: Collection[str], taken: Collection[str], now: float) -> None:
+        """These devices have lanes, or wait for them. Ray has given out those `taken`, perhaps to a probe."""
+        used = {*device_ids, *taken}
         with self._lock:
             if self._admission.is_probing and not all(ids.isdisjoint(device_ids) for ids in self._probed):
                 self._stop.set()
                 self._waiting, self._probed = self._waiting | self._probed, {}
                 self._quiet_s *= 2
             self._used_at = {
-                ids: self._used_at.get(ids, now) if ids.isdisjoint(device_ids) else now
-                for ids in self._waiting
+                ids: self._used_at.get(ids, now) if ids.isdisjoint(used) else now for ids in self._waiting
             }
 
     def probe_idle(self, node_ids: Collection[str], now: float) -> None:

@@ -48,6 +48,7 @@ class NodeNews:
     record_doubt: Callable[[str, str], None]
     on_disconnected: Callable[[str], None]
     share_gpus: bool
+    taken: frozenset[str] = frozenset()  # the devices that a probe would have to wait for
     _free: dict[str, dict[str, float]] = field(default_factory=dict)  # by node
     _usage: dict[str, dict[Lane, _Usage]] = field(default_factory=dict)  # by node
 
@@ -125,6 +126,11 @@ class NodeNews:
         for profile in self.devices.take_suspects():
             self.membership.probing.add(self.devices.nodes[profile.ray_node_id].node, [profile.device_id])
         totals = {id_: described.resources for id_, described in self.devices.nodes.items()}
+        self.taken = frozenset(
+            id_
+            for id_, profile in self.devices.profiles.items()
+            if self._free.get(profile.ray_node_id, {}).get(profile.device_kind.upper(), 0) < profile.cores
+        )
         waiting = [lane for usage in self._usage.values() for lane, used in usage.items() if used.waiting]
         self.sharing.review(state, totals, waiting, now)
         self.autoscaling.review(now, not self.membership.census.joining)

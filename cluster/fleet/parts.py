@@ -191,7 +191,7 @@ class Parts:
         self.lanes.tick(now)
         self._memory.expire(now)
         used = {lane.id[0] for lane in self.lanes.by_id.values() if lane.wanted}
-        self.membership.probing.note_use(used, now)
+        self.membership.probing.note_use(used, self.news.taken, now)
         paused = self.devices.nodes_with_outsiders() if self.view.queued else set()
         self.membership.watches = self.news.watches({self._head, *self.graph.hosts_in_use(), *paused})
 

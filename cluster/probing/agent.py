@@ -12,17 +12,18 @@ from ray.util.placement_group import PlacementGroup
 from passport.cluster.nodes.describe import describe
 from passport.cluster.probing.prober import DeviceProber
 from passport.cluster.runtime.ray_internals import reveal_gpus
-from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote
+from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, fetch, ready_among
 from passport.cluster.runtime.reservations import release, reserved
 from passport.kernels import catalogue
 from passport.kernels.catalogue import unmeasured
 from passport.kernels.contention import AGENT_PID_VARIABLE
 from passport.kernels.probe import cut_short
-from passport.model.errors import PassportError
+from passport.model.errors import ClusterError, PassportError
 from passport.model.nodes import Node
 from passport.model.panel import Panel
 from passport.model.records import Device, DeviceReport, Fingerprint, Passport, Status
 
+ABANDON_S = 3  # for a prober to finish starting
 _LONGEST_STEP_S = 120  # one compilation, reference or run; longer is a hang
 _SOFT_LIMIT = 0.85  # a slow device stops by itself at this share of its time, and keeps what it has
 
@@ -59,6 +60,8 @@ class Agent:
         self._progress = 0.0, "reserving devices"
         # By sweep and device: what stands if the caller can wait no longer.
         self._reports: dict[str, dict[str, DeviceReport]] = {}
+        self._probers: dict[Remote, Any] = {}  # with an answer that comes once each has started
+        self._is_abandoned = False
 
     def describe(self, ray_node: dict[str, Any]) -> Node:
         return describe(ray_node)
@@ -77,6 +80,17 @@ class Agent:
     def so_far(self, sweep_id: str) -> dict[str, DeviceReport]:
         return dict(self._reports.get(sweep_id, {}))
 
+    def abandon(self) -> None:
+        """End the sweep without a passport. Ray prints a crash for an actor that is killed as it starts."""
+        self._is_abandoned = True
+        for prober, started in list(self._probers.items()):
+            ready_among([started], ABANDON_S)
+            prober.kill()
+
+    def _stop_if_abandoned(self) -> None:
+        if self._is_abandoned:
+            raise ClusterError("the sweep was stopped")
+
     def sweep(self, order: Order, registry: Remote) -> Passport:
         self._order = order
         self._end = time.monotonic() + order.limit_s
@@ -93,6 +107,7 @@ class Agent:
                     release(hold.reservation)
                 else:
                     reports[device.device_id] = unmeasured(device, order.panel, *excuses[device.device_kind])
+        self._stop_if_abandoned()
         others = [d for d in order.node.devices if order.roll_call and d not in devices]
         listed = [DeviceReport(device=d, status="not_probed", reason="it was not due") for d in others]
         passport = order.node.passport(order.sweep_id, reversed([*order.hidden, *reports.values(), *listed]))
@@ -119,9 +134,11 @@ class Agent:
             if not reservation.wait(max(give_up - time.monotonic(), 0.05)):
                 release(reservation)
                 continue
+            self._stop_if_abandoned()
             options: dict[str, Any] = {"num_cpus": cpu.cores} if cpu else {"num_gpus": 1}
             options["environment"] = {AGENT_PID_VARIABLE: str(os.getpid())}
             prober = Remote(DeviceProber, "cpu" if cpu else "gpu", where=reservation, **options)
+            self._probers[prober] = prober.send("__repr__")
             stack.callback(prober.kill)
             granted.append((cpu, _Held(prober, reservation)))
 
@@ -146,7 +163,8 @@ class Agent:
         try:
             excused = [pid] if host == socket.gethostname() else []
             # Any call waits for the prober to start, which on an overloaded node uses up much of its time.
-            prober.ask("__repr__", timeout_s=limit_s)
+            fetch(self._probers[prober], limit_s)
+            self._stop_if_abandoned()
             left_s = end - time.monotonic()
             prober.ask("begin", device, panel, _SOFT_LIMIT * left_s, cores, excused, timeout_s=left_s)
             while True:

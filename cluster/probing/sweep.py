@@ -12,7 +12,7 @@ import ray
 
 from passport.cluster.nodes.describe import offers_devices
 from passport.cluster.nodes.head import StorePath, head, scaled_down_nodes
-from passport.cluster.probing.agent import Agent, Order
+from passport.cluster.probing.agent import ABANDON_S, Agent, Order
 from passport.cluster.probing.hidden import hidden_gpus
 from passport.cluster.runtime.connect import connect, live_nodes, require_connection
 from passport.cluster.runtime.remote import (
@@ -35,7 +35,7 @@ from passport.model.records import DeviceReport, Passport, Status, SweepResult, 
 OnProgress = Callable[[str, float, str], None]  # node, share done, what it is doing
 
 _DESCRIBE_S = 45
-_POLL_S = 0.5
+_POLL_S, _STOP_POLL_S = 0.5, 0.1  # a task may be waiting for a sweep that can be stopped
 _DYING_S = 1
 _REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
 _SAVING_SHARE = 0.25  # in this last part of their time, the nodes are asked for what they have so far
@@ -271,8 +271,11 @@ class _Sweep:
         polls: dict[str, Any] = {}
         saves: dict[str, Any] = {}
         while running:
-            done = ready_among(list(running), _POLL_S, count=1)
+            done = ready_among(list(running), _STOP_POLL_S if self._stop else _POLL_S, count=1)
             if self._stop and self._stop.is_set():
+                for node in running.values():
+                    self._agents[node.ray_node_id].send("abandon")
+                ready_among(list(running), ABANDON_S)
                 raise ClusterError("the sweep was stopped")
             if self._end - time.monotonic() < _REPORTING_S + _SAVING_SHARE * limit_s:
                 for node, reports in self._poll(running.values(), saves, "so_far", self._sweep_id):

@@ -208,6 +208,7 @@ class Task:
                 # A neighbour's fault would fail the one, and stopping the other would hit its neighbours.
                 solo=not self.retries or self.timeout is not None,
                 priority=self.priority,
+                is_mixed=self.identity is not None,
             )
             sizing = Sizing(blank, self.size, self.dtype)
             settings = Settings(sizing, self.retries, self.timeout, self._shipped_setup, self.ray_options)

@@ -173,7 +173,7 @@ class Estimator:
                 self._shift(function, index, residual - pace if abs(residual - pace) > DEADBAND else 0.0)
             else:
                 if point.runs >= 3 and max(seconds, seconds / math.exp(residual)) >= _TELLING_S:
-                    pace = self._note_pace(function, index, residual)
+                    pace = self._note_pace(function, index, residual, work.is_mixed)
                 before = point.value
                 point.nudge(residual - pace)
                 function.moved += point.value - before
@@ -263,11 +263,11 @@ class Estimator:
         if index < len(function.offset_vector) and abs(offset - function.offset_vector[index]) > _STALE:
             function.offset_vector[index], function.moved = offset, math.inf
 
-    def _note_pace(self, function: Function, index: int, residual: float) -> float:
+    def _note_pace(self, function: Function, index: int, residual: float, is_mixed: bool) -> float:
         health = function.health.get(index) or function.health.setdefault(index, Health())
         self._observed += 1
         health.observe(residual, self._observed)
-        if health.slow_runs >= _LAGGING:
+        if health.slow_runs >= _LAGGING and not is_mixed:
             self._lagging[function, index] = None
         return health.pace
 

@@ -30,6 +30,7 @@ class Work(NamedTuple):
     priority: int = 0  # higher goes first
     reader: "Work | None" = None  # the most urgent task that waits for its result; else that goes to the host
     consumes: bool = False  # it is among the last readers of a large result
+    is_mixed: bool = False  # its name covers unlike work, so long runs say nothing against a device
 
     @property
     def input_bytes(self) -> int:

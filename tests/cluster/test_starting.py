@@ -53,8 +53,11 @@ with passport.Fleet() as fleet:
     print(eventually(measured, 150))
 """
     environment = os.environ | {"PASSPORT_STORE": store.path}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=ROOT, text=True)
-    assert output.splitlines() == ["32 False []", "64 0", "8"]
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=ROOT, text=True, capture_output=True
+    )
+    assert done.stdout.splitlines() == ["32 False []", "64 0", "8"], done.stderr
+    assert "PassportDeviceProber" not in done.stderr  # it ended without a word
     assert store.records("FROM drift") == []
 
 

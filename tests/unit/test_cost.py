@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import passport
-from passport.cost import Curve, Estimator, MatmulModel, Work
+from passport.cost import Curve, Estimator, MatmulModel, Profile, Work
 from passport.placement.simulation import device
 from passport.report.metrics import Snapshot
 from passport.store.oracle import Entry, Oracle
@@ -196,3 +196,13 @@ def test_a_body_that_is_slow_on_a_core_is_not_thought_to_slow_a_gpus_launch():
     assert estimator.estimate(work).compute_s == pytest.approx([0.1, 1.15e-3], rel=0.01)
     estimator.observe(work, 1, 0.02, 1, False, 0)
     assert estimator.estimate(work).compute_s == pytest.approx([0.1, 0.02], rel=0.01)
+
+
+def test_what_corrected_a_guess_is_neither_saved_nor_applied_to_a_passport():
+    estimator, work = Estimator(), Work("f", "", "all_pairs", size=1)
+    measured = device("core", {"all_pairs": 1e-2})
+    estimator.set_profile(0, Profile("core", device_model=measured.device_model, state="unmeasured"))
+    estimator.observe(work, 0, 0.01, 1, False, 0)
+    assert estimator.estimate(work).compute_s == pytest.approx([0.01]) and estimator.unsaved() == []
+    estimator.set_profile(0, measured)
+    assert estimator.estimate(work).compute_s == pytest.approx([0.01], rel=0.01)

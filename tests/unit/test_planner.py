@@ -174,6 +174,14 @@ def test_one_functions_surprises_leave_the_estimates_of_others_alone():
     assert list(estimator.laggards()) == [0]
 
 
+def test_a_name_that_covers_unlike_work_casts_no_doubt_on_a_device():
+    estimator = planner_with([device(n, {"a": 0.02}) for n in "xy"], None, []).estimator
+    mixed = work("a")._replace(is_mixed=True)
+    for index, seconds in [(0, 0.02), (1, 0.02)] * 20 + [(0, 0.5)] * 6 + [(1, 0.02)]:
+        estimator.observe(mixed, index, seconds, 1, False, 0)
+    assert estimator.estimate(mixed).compute_s[0] > 0.2 and not estimator.laggards()
+
+
 def test_priority_beats_both_advantage_and_age():
     tasks = [work("a")] * 100 + [(0.5 + 0.9 * n, work("b", priority=1)) for n in range(400)]
     outcome = run({"x": {"a": 1, "b": 1}}, tasks)
