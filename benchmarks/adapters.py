@@ -115,6 +115,11 @@ def on_dataset(fleet, nodes, is_equal):
             x = np.clip(x @ weights, -1, 1)
         return {"score": np.abs(x).mean(axis=1)}
 
+    class Layers:
+        def __call__(self, batch):
+            return layers(batch)
+
+    pool = {"compute": ray.data.ActorPoolStrategy(size=2), "num_cpus": 1}
     # With stored blocks, Ray Data's tasks are the blocks; 40 let it give more to the faster node.
     rows = np.random.default_rng(1).random((24_000, 512), np.float32)
     data = ray.data.from_numpy(np.array_split(rows, 40))
@@ -124,9 +129,12 @@ def on_dataset(fleet, nodes, is_equal):
 
     runs = {
         "Passport": lambda: scores(fleet.map_batches(layers, data)),
-        "Ray Data": lambda: scores(data.map_batches(layers)),
+        "Ray Data's defaults": lambda: scores(data.map_batches(layers)),
+        "Ray Data's tasks, given a batch size": lambda: scores(data.map_batches(layers, batch_size=600)),
+        "Ray Data's actors": lambda: scores(data.map_batches(Layers, batch_size=600, **pool)),
     }
-    compare("A Dataset of 40 blocks", runs, {"Ray Data": 0.95 if is_equal else 1.4})
+    targets = dict.fromkeys(list(runs)[1:], 0.95 if is_equal else 1.4)
+    compare("A Dataset of 40 blocks", runs, targets)
 
 
 def main():

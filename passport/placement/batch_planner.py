@@ -100,9 +100,11 @@ class BatchPlanner:
             for device in devices if depth == 1 else timed:
                 while self._free and len(device.batches) < depth * device.lanes:
                     size = self._size(device, timed, rows, rate, now) if device.sizer.is_timed else 1
-                    if not size:
+                    # A lane's first run may have been spent on imports, so it gets one more row to try.
+                    is_trial = not size and depth == 1 and device.sizer.runs <= device.lanes
+                    if not size and not is_trial:
                         break
-                    yield self._start(self._take(size, device.node), device, now)
+                    yield self._start(self._take(size or 1, device.node), device, now, is_trial)
         if not self._free:
             yield from self._move_overdue(devices, now)
 
@@ -131,8 +133,8 @@ class BatchPlanner:
         self.free_rows -= taken.rows
         return taken
 
-    def _start(self, span: Span, device: Device, now: float) -> Batch:
-        predicted_s = device.sizer.seconds(span.rows)
+    def _start(self, span: Span, device: Device, now: float, is_trial: bool = False) -> Batch:
+        predicted_s = 0.0 if is_trial else device.sizer.seconds(span.rows)  # a trial is overdue at once
         batch = Batch(span, device, predicted_s, now + device.wait_s(now) + predicted_s)
         device.batches[batch] = None
         span.runs += 1

@@ -26,7 +26,7 @@ class BatchSizer:
         self._samples: dict[int, deque[_Timing]] = {}  # by the size's power of two
         self._typical: dict[int, _Timing] = {}
         self._poor: set[int] = set()
-        self._turn = self._best = 0
+        self.runs = self._best = 0
         self.fixed_s = self.row_s = 0.0  # a line through the shortest batch and the best one
 
     @property
@@ -48,7 +48,7 @@ class BatchSizer:
         slope = (best.seconds - low.seconds) / (best.rows - low.rows) if best.rows > low.rows else best.row_s
         self.fixed_s = min(max(low.seconds - slope * low.rows, 0.0), 0.99 * best.seconds)
         self.row_s = (best.seconds - self.fixed_s) / best.rows
-        self._row_bytes, self._turn = size_bytes / rows, self._turn + 1
+        self._row_bytes, self.runs = size_bytes / rows, self.runs + 1
 
     def ran_out_of_memory(self, rows: int) -> None:
         self.most_rows = min(self.most_rows, max(rows // 2, 1))
@@ -73,6 +73,6 @@ class BatchSizer:
         if top < self._best + 2 and 2 ** (top + 1) <= most:
             power = top + 1 + (self._typical[top].seconds < _QUICK_S)
         else:
-            power = self._best + _RETRIED[self._turn % len(_RETRIED)]
+            power = self._best + _RETRIED[self.runs % len(_RETRIED)]
             power = self._best if power in self._poor else power
         return max(int(min(2**power, most)), 1)

@@ -94,3 +94,9 @@ def test_nodes_mostly_keep_to_blocks_of_their_own():
     _, done = simulate({name: Kind(2, lambda rows: rows / 1000) for name in "abcd"}, 200_000, blocks=20)
     fetches = {(b.device.id, row // 10_000) for b in done for row in (b.span.start, b.span.stop - 1)}
     assert len(fetches) < 2 * 20
+
+
+def test_a_slow_first_run_does_not_shut_a_device_out():
+    imports_s = [3.0]
+    cold = Kind(1, lambda rows: (imports_s or [0]).pop() + rows / 1000)
+    assert simulate({"warm": Kind(1, lambda rows: rows / 1000), "cold": cold}, 5500)[0] < 4.6
