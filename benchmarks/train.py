@@ -20,7 +20,7 @@ from benchmarks.two_nodes import CASES
 from tests.clusters import Cluster
 
 SMOKE = "--smoke" in sys.argv
-N, STEPS, ROUNDS = (128, 3, 1) if SMOKE else (1024, 20, 2)
+N, STEPS, ROUNDS = (128, 3, 1) if SMOKE else (1024, 20, 3)
 
 
 def descend():

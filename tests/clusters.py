@@ -15,6 +15,11 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+# `ray start` without the commands of Serve, jobs and the state API, whose imports take most of its time.
+_UNUSED = ["ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli"]
+_START = (
+    f"import sys; sys.modules.update(dict.fromkeys({_UNUSED})); import ray.scripts.scripts as s; s.main()"
+)
 # No vector unit newer than SSE4: several times slower at GEMM, and no slower at branchy code.
 OLD_ISA = {"OPENBLAS_CORETYPE": "Nehalem", "NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": ""}
 
@@ -97,10 +102,10 @@ class Cluster:
         if not self.nodes:
             joining = ["--head", f"--port={self.port}", f"--temp-dir={self._folder}"]
             joining += [] if "--include-dashboard=true" in options else ["--include-dashboard=false"]
-        command = [python, *RAY[1:], "start", "--block", "--node-ip-address=127.0.0.1", *joining]
+        command = [python, "-c", _START, "start", "--block", "--node-ip-address=127.0.0.1", *joining]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--labels=name={name}"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        command += ["--object-store-memory=600000000", *options]
+        command += ["--object-store-memory=600000000", "--include-log-monitor=false", *options]
         if cores is not None and hasattr(os, "sched_getaffinity"):
             allowed = sorted(os.sched_getaffinity(0))
             command = ["taskset", "-c", ",".join(str(allowed[i % len(allowed)]) for i in cores), *command]

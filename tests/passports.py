@@ -3,6 +3,7 @@
 import json
 from datetime import datetime
 
+from passport.kernels.host import describe_cpu
 from passport.model.classes import CLASSES, make_problem
 from passport.model.records import Cell, Device, DeviceReport, Health, Measurement, Passport
 from passport.registry import Registry
@@ -61,6 +62,13 @@ def record(store, nodes, whole=True, registry=None):
         reports = given if isinstance(given, list) else [report(f"{name}/cpu", measured(given))]
         registry.push(passport(sweep, name, *reports))
     return registry.close(sweep.sweep_id)[0]
+
+
+def vouch_for(store, node, cpus=1):
+    """A passport for a real node of a test's cluster, so that no Fleet probes it. A sweep takes seconds."""
+    device = describe_cpu(node, cpus)
+    reading = measured(0.1, "dense_linear")
+    record(store, {node: [DeviceReport(device=device, status="ok", measurements=[reading])]}, whole=False)
 
 
 def column(store, query, *parameters):

@@ -12,8 +12,7 @@ import passport
 from passport.cluster.fleet import unread_results
 from passport.model.errors import TaskLostError
 from tests.clusters import Cluster, eventually
-from tests.panels import TINY
-from tests.passports import column
+from tests.passports import column, vouch_for
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +21,7 @@ def cluster(tmp_path_factory):
         cluster.add("head", cpus=2)
         cluster.connect()
         cluster.store = passport.Store(tmp_path_factory.mktemp("store"))
-        passport.sweep(TINY, store=cluster.store)
+        vouch_for(cluster.store, "head", cpus=2)
         yield cluster
 
 
@@ -85,7 +84,7 @@ def test_a_wide_task_gets_its_cores_among_narrow_ones(fleet):
 @pytest.mark.slow
 def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
     worker = cluster.add(fault.name)
-    passport.sweep(TINY, nodes=worker.name, store=cluster.store)
+    vouch_for(cluster.store, worker.name)
 
     def stuck():
         (tmp_path / here()).touch()
@@ -109,7 +108,7 @@ def test_work_and_results_on_a_lost_node_are_redone(cluster, fault, tmp_path):
 @pytest.mark.slow
 def test_a_result_that_was_lost_can_be_read_after_the_end(cluster, tmp_path):
     worker = cluster.add("doomed")
-    passport.sweep(TINY, nodes=worker.name, store=cluster.store)
+    vouch_for(cluster.store, worker.name)
 
     def make(name, *inputs):
         with (tmp_path / name).open("a") as runs:
@@ -136,7 +135,7 @@ def test_a_result_that_was_lost_can_be_read_after_the_end(cluster, tmp_path):
 @pytest.mark.slow
 def test_remakes_neither_hold_up_the_end_nor_cost_a_silent_node_s_results(cluster, tmp_path, monkeypatch):
     worker = cluster.add("silent")
-    passport.sweep(TINY, nodes=worker.name, store=cluster.store)
+    vouch_for(cluster.store, worker.name)
     policy = only_on(worker, until=tmp_path / "lost")
     fleets = hopeless, cancelled, blocked = [
         passport.Fleet(store=cluster.store, policy=policy, idle_s=0.1) for _ in range(3)

@@ -15,7 +15,7 @@ import passport
 from passport.cluster.runtime.ray_internals import resource_state
 from passport.model.errors import ClusterError
 from tests.clusters import RAY, Cluster, eventually
-from tests.panels import TINY
+from tests.passports import vouch_for
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def cluster(tmp_path_factory):
         cluster.add("head")
         cluster.connect()
         cluster.store = passport.Store(tmp_path_factory.mktemp("store"))
-        passport.sweep(TINY, store=cluster.store)
+        vouch_for(cluster.store, "head")
         yield cluster
 
 
@@ -34,7 +34,7 @@ def cluster(tmp_path_factory):
 def worker(cluster):
     node = cluster.add("worker")
     node_id = node.ray_node_id
-    passport.sweep(TINY, nodes="worker", store=cluster.store)
+    vouch_for(cluster.store, "worker")
     yield node
     if node.process.poll() is None:
         node.process.terminate()  # Ray learns of it sooner than of a kill
@@ -115,7 +115,7 @@ def test_an_interrupted_sweep_frees_its_cores(cluster):
 
 
 def test_no_thread_outlives_a_fleet_that_is_probing(cluster, worker, store):
-    passport.sweep(TINY, nodes="head", store=store)
+    vouch_for(store, "head")
     script = f"""
 import passport, ray, threading, time
 for closed in (True, False):
