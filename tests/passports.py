@@ -64,10 +64,10 @@ def record(store, nodes, whole=True, registry=None):
     return registry.close(sweep.sweep_id)[0]
 
 
-def vouch_for(store, node, cpus=1):
+def vouch_for(store, node, cpus=1, kernel_class="dense_linear"):
     """A passport for a real node of a test's cluster, so that no Fleet probes it. A sweep takes seconds."""
     device = describe_cpu(node, cpus)
-    reading = measured(0.1, "dense_linear")
+    reading = measured(0.1, kernel_class)
     record(store, {node: [DeviceReport(device=device, status="ok", measurements=[reading])]}, whole=False)
 
 

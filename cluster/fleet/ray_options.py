@@ -37,10 +37,11 @@ def _snapshot(store: StorePath, *, fresh: bool = False) -> Snapshot:
     return _snapshots[key]
 
 
-def _sweep_if_unmeasured(snapshot: Snapshot) -> None:
-    """Once, and only if no live device has a passport."""
+def _sweep_if_unmeasured(snapshot: Snapshot, kernel_class: str | None = None) -> None:
+    """Once, and only if no live device has a passport; with a class, one that covers it."""
     profiles = [profile for own in snapshot.profiles.values() for profile in own]
-    if profiles and not snapshot.swept and not any(profile.measured_at for profile in profiles):
+    measured = (p.curves(kernel_class) if kernel_class else p.measured_at for p in profiles)
+    if profiles and not snapshot.swept and not any(measured):
         snapshot.swept = True
         probe_nodes(snapshot.registry, [node for node in snapshot.nodes.values() if node])
         snapshot.refresh(now=True)
@@ -88,7 +89,7 @@ def _all_but_bad_nodes(degraded: bool, store: StorePath) -> dict[str, str]:
 def _best_nodes(gang: Gang, store: StorePath) -> dict[str, str]:
     with _lock:
         snapshot = _snapshot(store, fresh=True)
-        _sweep_if_unmeasured(snapshot)
+        _sweep_if_unmeasured(snapshot, gang.kernel_class)
         # A GPU that cannot be described has no profile, yet Ray would hand it out.
         faults = {
             id_: node.faults[0]

@@ -3,8 +3,10 @@
 import contextlib
 import inspect
 import os
+import pickle
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
@@ -129,3 +131,18 @@ def keep_uploaded(uri: str, seconds: int) -> None:
     from ray._private.runtime_env.packaging import pin_runtime_env_uri
 
     pin_runtime_env_uri(uri, expiration_s=seconds)
+
+
+def http_status_of(result: Any) -> "Future[int]":
+    """Of a replica's answer to one of Serve's proxies, once the proxy has read it. Serve tells no router."""
+    status: Future[int] = Future()
+
+    async def first_part() -> Any:
+        del result.__anext__
+        part = await result.__anext__()
+        with contextlib.suppress(Exception):  # a WebSocket has none, and the future may be cancelled
+            status.set_result(pickle.loads(part)[0]["status"])
+        return part
+
+    result.__anext__ = first_part  # Serve calls it by name
+    return status

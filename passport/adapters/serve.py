@@ -11,6 +11,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any
 
 from passport.model.extras import require
@@ -28,7 +29,7 @@ from ray.serve.request_router import (
 )
 
 from passport.cluster.nodes.speeds import Speed, SpeedReader, speed_of
-from passport.cluster.runtime.ray_internals import locations_of, on_completed
+from passport.cluster.runtime.ray_internals import http_status_of, locations_of, on_completed
 from passport.model.classes import BUILT_IN_CLASSES, class_key
 from passport.model.errors import one_line, unknown
 from passport.placement.routing import Balancer, Outcome, Replica, Ticket
@@ -38,7 +39,7 @@ log = logging.getLogger("passport")
 _DEFAULT_CLASS = "dense_linear"
 _FIRST_READ_S = 10  # the longest that a new router holds requests back, lest they reach a quarantined device
 _READ_EVERY_S = 2
-_IDLE_S = 600  # a router with no requests for this long stops reading
+_STATUS_S = 0.25  # a proxy that has not read an answer by then has lost its client
 _POLL_S = 0.02  # nothing tells a router that another one's request has ended
 _TURN_S = 2.0  # a router with a backlog refills each slot at once, so it lets the others in this often
 _UNREACHABLE_S = 1.0
@@ -62,7 +63,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         self._changed = asyncio.Event()  # a replica may have room now
         self._choosing = asyncio.Lock()
         self._questions: dict[ReplicaID, asyncio.Task[None]] = {}  # a replica gets nothing until it answers
-        self._wanted_at = self._turn_began_at = time.monotonic()
+        self._turn_began_at = time.monotonic()
 
     def initialize_state(self, kernel_class: str = _DEFAULT_CLASS, store: Any = None, **others: Any) -> None:
         # Warnings only: after an exception here, Serve would leave every request waiting for ever.
@@ -180,6 +181,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         ticket = self._balancer.started(replica_id, load, time.monotonic(), typical=loaded)
 
         reply = None if pending_request.metadata.is_streaming else _reply_of(result)
+        status = http_status_of(result) if pending_request.metadata.is_http_request else None
 
         def report(outcome: Outcome) -> None:  # in one of Ray's threads
             with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -187,7 +189,11 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
 
         def done(value: Any) -> None:
             with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(_find_outcome, value, reply, report)
+                if status is None:
+                    loop.call_soon_threadsafe(_find_outcome, value, reply, report)
+                else:
+                    loop.call_soon_threadsafe(loop.call_later, _STATUS_S, status.cancel)
+                    status.add_done_callback(lambda _: _judge_status(status, value, report))
 
         # `on_request_completed` does not say how a request ended, and a parent's calls all share one id.
         result.add_done_callback(done)
@@ -210,16 +216,15 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         self._changed.set()
 
     def _keep_reading(self) -> None:
-        self._wanted_at = time.monotonic()
-        if self._reading is None:
-            asyncio.get_running_loop().call_later(_FIRST_READ_S, self._has_read.set)
         if self._reading is None or self._reading.done():
+            self._has_read.clear()  # what it knew is old
+            asyncio.get_running_loop().call_later(_FIRST_READ_S, self._has_read.set)
             reader = SpeedReader(self._store, self._kernel_class)
             self._reading = asyncio.create_task(Router._read(weakref.ref(self), reader))
 
     @staticmethod
     async def _read(owner: "weakref.ref[Router]", reader: SpeedReader) -> None:
-        """Serve never closes a router, so this ends by itself once the router is gone, empty or idle."""
+        """Serve never closes a router, so this ends by itself once the router is gone or empty."""
         failures = 0
         while reader.is_connected:
             try:
@@ -238,7 +243,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
             del router
             await asyncio.sleep(_READ_EVERY_S * 2 ** min(max(failures - 1, 0), 4))
             router = owner()
-            if not (router and router.curr_replicas and time.monotonic() - router._wanted_at < _IDLE_S):
+            if not (router and router.curr_replicas):
                 return
             del router
 
@@ -250,6 +255,13 @@ def _reply_of(result: Any) -> Any:
     except RuntimeError as error:
         error.__traceback__ = None  # Serve raises one object each time, whose traceback would grow
         return None
+
+
+def _judge_status(status: "Future[int]", value: Any, report: Callable[[Outcome], None]) -> None:
+    if status.cancelled() or isinstance(value, BaseException):
+        _find_outcome(value, None, report)
+    else:  # a bad request is not the replica's fault, but neither does it show its speed
+        report("done" if status.result() < 400 else "cancelled" if status.result() < 500 else "failed")
 
 
 def _find_outcome(value: Any, reply: Any, report: Callable[[Outcome], None]) -> None:

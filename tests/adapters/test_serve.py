@@ -94,9 +94,11 @@ def handle(port, passports):
     return deploy("shared", passports, route="/")
 
 
-def post(port, by_node):
+def post(port, by_node, route=""):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}/", json.dumps(by_node).encode(), timeout=60) as response:
+    with direct.open(
+        f"http://127.0.0.1:{port}/{route}", json.dumps(by_node).encode(), timeout=60
+    ) as response:
         return response.read().decode()
 
 
@@ -150,6 +152,29 @@ def test_a_replica_that_fails_fast_does_not_attract_the_requests(handle):
     one_by_one(handle, by_node, 12)
     assert at_once(handle, by_node, 40)["raised"] < 10
     eventually(lambda: at_once(handle, EVEN, 20)["new"] > 5)
+
+
+@pytest.mark.slow
+def test_over_http_too_and_a_redeployed_app_sees_a_quarantine_at_once(port, swept):
+    def outcome_of(by_node):
+        try:
+            return post(port, by_node, "again")
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    deploy("again", swept, route="/again")
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert Counter(pool.map(outcome_of, [{"old": 0.05, "new": "raise"}] * 60))[500] < 20
+            before = len(readers())
+            serve.delete("again")
+            eventually(lambda: len(readers()) < before)
+            Registry(swept).act("quarantine", "new", "by test")
+            deploy("again", swept, route="/again")
+            assert set(pool.map(outcome_of, [EVEN] * 20)) == {"old"}
+    finally:
+        serve.delete("again")
+        eventually(lambda: len(readers()) < 2)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from passport.model.records import Device
 from passport.registry import Registry
 from tests.clusters import eventually
 from tests.panels import TINY
-from tests.passports import column, measured, record, report
+from tests.passports import column, measured, record, report, vouch_for
 
 CHECKED = "SELECT node FROM passports JOIN sweeps USING (sweep_id) WHERE panel = 'check' ORDER BY node"
 
@@ -76,13 +76,14 @@ def test_the_selector_follows_the_class_and_the_quarantine(unlike, ranked):
 
 
 @pytest.mark.slow
-def test_the_selector_sweeps_an_empty_store(unlike, store, monkeypatch):
+def test_the_selector_sweeps_a_store_that_lacks_the_class(unlike, store, monkeypatch):
     def sweep_briefly(registry, nodes):
         passport.sweep(TINY, nodes=[node.name for node in nodes], store=store)
 
     monkeypatch.setattr(ray_options, "probe_nodes", sweep_briefly)
+    vouch_for(store, "new", kernel_class="reduction")  # as a check leaves it
     assert passport.label_selector("dense_linear", nodes=2, store=store) == only(unlike, "old", "new")
-    assert column(store, "SELECT node FROM passports ORDER BY node") == ["new", "old"]
+    assert column(store, "SELECT node FROM passports ORDER BY node") == ["new", "new", "old"]
 
 
 @pytest.mark.slow
