@@ -13,7 +13,7 @@ from passport.cluster.nodes.describe import describe
 from passport.cluster.probing.prober import DeviceProber
 from passport.cluster.runtime.ray_internals import reveal_gpus
 from passport.cluster.runtime.remote import ActorLostError, NoAnswerError, Remote, fetch, ready_among
-from passport.cluster.runtime.reservations import release, reserved
+from passport.cluster.runtime.reservations import is_granted, release, reserved
 from passport.kernels import catalogue
 from passport.kernels.catalogue import unmeasured
 from passport.kernels.contention import AGENT_PID_VARIABLE
@@ -131,7 +131,7 @@ class Agent:
         give_up = time.monotonic() + min(panel.reserve_s, self._order.limit_s / 3)
         granted = []
         for cpu, reservation in asked:
-            if not reservation.wait(max(give_up - time.monotonic(), 0.05)):
+            if not is_granted(reservation, max(give_up - time.monotonic(), 0.05)):
                 release(reservation)
                 continue
             self._stop_if_abandoned()

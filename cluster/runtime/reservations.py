@@ -21,6 +21,14 @@ def reserve(resources: dict[str, float], node_id: str | None = None, name: str =
     return ray.util.placement_group([resources], name=name, bundle_label_selector=selector)
 
 
+def is_granted(reservation: PlacementGroup, wait_s: float) -> bool:
+    """`wait_s` is for others to let go. A loaded Ray may need longer to grant what is free."""
+    if reservation.wait(wait_s):
+        return True
+    _await_rest([reservation])
+    return ray.util.placement_group_table(reservation)["state"] == "CREATED"
+
+
 def release(*reservations: PlacementGroup) -> None:
     if ray.is_initialized():
         with contextlib.suppress(Exception):

@@ -39,6 +39,8 @@ def test_embedded_ray_keeps_to_loopback(store, tmp_path):
     assert psutil.wait_procs(family, 15)[1] == []
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(420)  # a quick sweep, with its compilation, beside other tests
 def test_a_fleet_with_no_passports_works_at_once_and_probes_when_idle(store):
     script = """
 import threading, time, passport
@@ -50,7 +52,7 @@ with passport.Fleet() as fleet:
     eventually(probes)
     time.sleep(1)
     print(fleet.submit(pow, 2, 6).result(), measured())  # the probe gave way
-    print(eventually(measured, 150))
+    print(eventually(measured, 300))
 """
     environment = os.environ | {"PASSPORT_STORE": store.path}
     done = subprocess.run(

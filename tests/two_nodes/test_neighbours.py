@@ -73,3 +73,12 @@ def test_a_reservation_is_not_removed_while_ray_grants_it(unlike, monkeypatch):
     threading.Timer(0.3, raylet.resume).start()
     reservations.release(reservations.reserve({"CPU": 1}, node_id))
     assert states == ["CREATED"]
+
+
+def test_a_reservation_that_is_slow_in_coming_counts_as_granted(unlike):
+    node = unlike.nodes["new"].ray_node_id
+    with reservations.reserved({"special": 1}, node, "") as free:
+        free.wait = lambda timeout_s: False  # as when Ray is loaded
+        assert reservations.is_granted(free, 0.01)
+        with reservations.reserved({"special": 1}, node, "") as taken:
+            assert not reservations.is_granted(taken, 0.01)
