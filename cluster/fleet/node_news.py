@@ -14,7 +14,7 @@ from passport.cluster.fleet.graph_driver import GraphDriver
 from passport.cluster.fleet.lane_manager import Lane, LaneManager, Site
 from passport.cluster.fleet.membership import FROZEN_S, GpuLanes, Membership, Watch
 from passport.cluster.fleet.sharing import Sharing
-from passport.cluster.nodes.demand import ClusterState
+from passport.cluster.nodes.demand import ClusterState, idle_devices
 from passport.cluster.nodes.inspector import Pulse, Strangers
 from passport.cost import Profile
 from passport.model.nodes import Node
@@ -126,11 +126,9 @@ class NodeNews:
         for profile in self.devices.take_suspects():
             self.membership.probing.add(self.devices.nodes[profile.ray_node_id].node, [profile.device_id])
         totals = {id_: described.resources for id_, described in self.devices.nodes.items()}
-        self.taken = frozenset(
-            id_
-            for id_, profile in self.devices.profiles.items()
-            if self._free.get(profile.ray_node_id, {}).get(profile.device_kind.upper(), 0) < profile.cores
-        )
+        nodes = self.devices.nodes.items()
+        idle = (idle_devices(described.node, self._free.get(id_, {})) for id_, described in nodes)
+        self.taken = frozenset(self.devices.profiles).difference(*idle)
         waiting = [lane for usage in self._usage.values() for lane, used in usage.items() if used.waiting]
         self.sharing.review(state, totals, waiting, now)
         self.autoscaling.review(now, not self.membership.census.joining)

@@ -8,6 +8,7 @@ from ray.util.placement_group import PlacementGroup
 
 from passport.cluster.runtime import ray_internals
 from passport.cluster.runtime.reservations import NODE_ID
+from passport.model.nodes import Node
 
 WISH_PREFIX = "passport-wish-"  # reservations that only show a backlog to the autoscaler
 _IN = 1  # of Ray's label operators
@@ -24,6 +25,11 @@ class ClusterState(NamedTuple):
     available: dict[str, dict[str, float]]  # by node
     demands: list[Demand]
     draining: frozenset[str]
+
+
+def idle_devices(node: Node, free: dict[str, float]) -> list[str]:
+    """Which GPU is free shows only on asking for one."""
+    return [d.device_id for d in node.devices if free.get(d.device_kind.upper(), 0) >= (d.cores or 1)]
 
 
 def read_state() -> ClusterState:

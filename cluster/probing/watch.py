@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from passport.cluster.nodes.demand import idle_devices
 from passport.cluster.nodes.snapshot import Snapshot
 from passport.cluster.probing.sweep import probe_nodes, roll_call
 from passport.cluster.runtime.connect import head_address, knock
@@ -75,7 +76,7 @@ class Watcher:
         self._present = set(self._snapshot.nodes)
         nodes = sorted(filter(None, self._snapshot.nodes.values()), key=lambda node: node.name)
         free = self._registry.ask("cluster_state").available
-        idle = {id_ for node in nodes for id_ in _idle_devices(node, free.get(node.ray_node_id, {}))}
+        idle = {id_ for node in nodes for id_ in idle_devices(node, free.get(node.ray_node_id, {}))}
         due = {id_ for place, node in enumerate(nodes) for id_ in self._due(node, place, len(nodes), now)}
         for device_id in sorted(due - idle):
             self._unreached(device_id, now)
@@ -121,8 +122,3 @@ class Watcher:
         if now >= self._told_at.get(device_id, 0) + self._schedule.every_s:
             self._told_at[device_id] = now
             self._say(f"not reached: {device_id} is due, but in use; waiting until it is idle")
-
-
-def _idle_devices(node: Node, free: dict[str, float]) -> list[str]:
-    """Which GPU is free shows only on asking for one."""
-    return [d.device_id for d in node.devices if free.get(d.device_kind.upper(), 0) >= (d.cores or 1)]
