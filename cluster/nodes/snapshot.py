@@ -24,6 +24,8 @@ class Snapshot:
     version: Any = None
     swept: bool = False
     read_at: float = -_FRESH_S
+    met_at: float = 0.0
+    patience_s: float = _DESCRIBE_S  # until a node that did not describe itself is asked again
     loads_s: dict[Any, dict[str, float]] = field(default_factory=dict)
 
     def refresh(self, *, now: bool = False) -> None:
@@ -31,8 +33,10 @@ class Snapshot:
             return
         alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
         version = (self.registry.ask("read", "version", []), sorted(alive))
-        if version != self.version:
-            self.nodes = {id_: node for id_, node in self.nodes.items() if id_ in alive}
+        asks_again = None in self.nodes.values() and time.monotonic() > self.met_at + self.patience_s
+        if version != self.version or asks_again:
+            self.patience_s *= 1 + asks_again  # a node that hangs costs the caller each time
+            self.nodes = {id_: n for id_, n in self.nodes.items() if id_ in alive and (n or not asks_again)}
             self._meet({id_: node for id_, node in alive.items() if id_ not in self.nodes})
             nodes = [node for node in self.nodes.values() if node]
             stored = load_profiles(self.registry)
@@ -46,6 +50,7 @@ class Snapshot:
         )
         described = [node for node, _ in answers.values()]
         self.nodes |= dict.fromkeys(errors)
+        self.met_at = time.monotonic() if errors else self.met_at
         self.nodes |= {
             node.ray_node_id: node for node in name_apart(described, filter(None, self.nodes.values()))
         }

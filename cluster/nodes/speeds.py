@@ -5,9 +5,12 @@ the reader that started it lets go. The next reader then starts another.
 """
 
 import asyncio
+import contextlib
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
+
+from ray.exceptions import RayActorError
 
 from passport.cluster.runtime.ray_internals import connection
 from passport.cluster.runtime.remote import Remote
@@ -15,6 +18,7 @@ from passport.model.classes import CLASSES
 from passport.placement.fit import UNUSABLE
 
 _ANSWER_S = 60
+_RESTARTS = 2
 
 
 class Speed(NamedTuple):
@@ -39,10 +43,12 @@ class Speeds:
         if snapshot.version is None and snapshot.registry.ask("read", "is_empty", []):
             return speeds
         snapshot.refresh()
-        for id_, profiles in snapshot.profiles.items():
-            tokens = node.gpu_tokens if (node := snapshot.nodes[id_]) else {}
-            for place, profile in enumerate(profiles):
-                gpu_ids = tuple(token for token in tokens if tokens[token] == place)
+        for id_, node in snapshot.nodes.items():
+            if node is None:  # it may be a quarantined one
+                speeds[id_] = [Speed(None, None, False)]
+                continue
+            for place, profile in enumerate(snapshot.profiles[id_]):
+                gpu_ids = tuple(token for token, its_place in node.gpu_tokens.items() if its_place == place)
                 seconds, basis = profile.latency(
                     kernel_class, "float32", CLASSES[kernel_class].reference_size
                 )
@@ -69,16 +75,24 @@ class SpeedReader:
         return self._connection is not None and connection() == self._connection
 
     async def read(self) -> dict[str, list[Speed]]:
-        if self._actor is None:
+        async with asyncio.timeout(_ANSWER_S):
+            for _ in range(_RESTARTS):
+                with contextlib.suppress(RayActorError):  # it ended with the reader that started it
+                    return await self._ask()
+            return await self._ask()
+
+    async def _ask(self) -> dict[str, list[Speed]]:
+        if not self.is_connected:
+            raise ConnectionError("Ray was shut down")
+        if (actor := self._actor) is None:
             thread = ThreadPoolExecutor(1, "passport-speeds")
             starting = thread.submit(self._find_or_start)
             thread.shutdown(wait=False)
-            self._actor = await asyncio.wrap_future(starting)
-        try:
-            return await asyncio.wait_for(self._actor.send("read", self._kernel_class), _ANSWER_S)
-        except Exception:
-            self._actor = None
-            raise
+            actor = await asyncio.wrap_future(starting)
+        self._actor = None  # kept only if it answers
+        speeds: dict[str, list[Speed]] = await actor.send("read", self._kernel_class)
+        self._actor = actor
+        return speeds
 
     def _find_or_start(self) -> Remote:
         from passport.cluster.nodes.head import head_node, path_on_head

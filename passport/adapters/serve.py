@@ -18,7 +18,7 @@ from passport.model.extras import require
 
 require("ray.serve", "2.61", "serve")
 
-from ray.exceptions import ActorDiedError, RayActorError, RayTaskError, TaskCancelledError
+from ray.exceptions import ActorDiedError, RayTaskError, TaskCancelledError
 from ray.serve.request_router import (
     FIFOMixin,
     MultiplexMixin,
@@ -37,7 +37,6 @@ from passport.placement.routing import Balancer, Outcome, Replica, Ticket
 log = logging.getLogger("passport")
 
 _DEFAULT_CLASS = "dense_linear"
-_FIRST_READ_S = 10  # the longest that a new router holds requests back, lest they reach a quarantined device
 _READ_EVERY_S = 2
 _STATUS_S = 0.25  # a proxy that has not read an answer by then has lost its client
 _POLL_S = 0.02  # nothing tells a router that another one's request has ended
@@ -59,7 +58,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         self._kernel_class, self._store = _DEFAULT_CLASS, None
         self._speeds: dict[str, list[Speed]] = {}
         self._reading: asyncio.Task[None] | None = None
-        self._has_read = asyncio.Event()
+        self._has_read = asyncio.Event()  # requests wait for it, lest they reach a quarantined device
         self._changed = asyncio.Event()  # a replica may have room now
         self._choosing = asyncio.Lock()
         self._questions: dict[ReplicaID, asyncio.Task[None]] = {}  # a replica gets nothing until it answers
@@ -218,7 +217,6 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
     def _keep_reading(self) -> None:
         if self._reading is None or self._reading.done():
             self._has_read.clear()  # what it knew is old
-            asyncio.get_running_loop().call_later(_FIRST_READ_S, self._has_read.set)
             reader = SpeedReader(self._store, self._kernel_class)
             self._reading = asyncio.create_task(Router._read(weakref.ref(self), reader))
 
@@ -226,13 +224,12 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
     async def _read(owner: "weakref.ref[Router]", reader: SpeedReader) -> None:
         """Serve never closes a router, so this ends by itself once the router is gone or empty."""
         failures = 0
-        while reader.is_connected:
+        while True:
             try:
                 speeds, failures = await reader.read(), 0
             except Exception as error:
                 speeds, failures = None, failures + 1
-                # The shared actor ends with the router that started it, which is no cause for alarm.
-                if failures == (3 if isinstance(error, RayActorError) else 1):
+                if failures == 1 and reader.is_connected:
                     log.warning("Serve's router cannot read the passports: %s", one_line(error))
             if (router := owner()) is None:
                 return
@@ -243,7 +240,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
             del router
             await asyncio.sleep(_READ_EVERY_S * 2 ** min(max(failures - 1, 0), 4))
             router = owner()
-            if not (router and router.curr_replicas):
+            if not (router and router.curr_replicas and reader.is_connected):
                 return
             del router
 

@@ -1,8 +1,10 @@
 """The router on real Serve. The tests share one deployment, which this program and a proxy call."""
 
 import asyncio
+import gc
 import json
 import os
+import pickle
 import shutil
 import time
 import urllib.request
@@ -13,7 +15,8 @@ import pytest
 import ray
 
 from passport import Store
-from passport.cluster.nodes.speeds import Speed, speed_of
+from passport.cluster.nodes.speeds import Speed, Speeds, speed_of
+from passport.cluster.runtime.remote import Remote
 from passport.registry import Registry
 from tests.clusters import eventually, free_port
 
@@ -127,6 +130,16 @@ def test_a_replica_is_judged_by_the_devices_that_it_may_hold():
 
 
 @pytest.mark.slow
+def test_a_node_that_does_not_describe_itself_is_avoided_until_it_does(swept, monkeypatch):
+    speeds = Speeds(swept.path)
+    with monkeypatch.context() as patch:
+        patch.setattr("passport.cluster.nodes.snapshot._DESCRIBE_S", 0.001)
+        assert [speed_of(each, None)[1] for each in speeds.read("dense_linear").values()] == [False] * 2
+    speeds._snapshot.patience_s = 0
+    eventually(lambda: all(speed_of(each, None)[1] for each in speeds.read("dense_linear").values()))
+
+
+@pytest.mark.slow
 def test_results_are_the_handlers_own(handle, port):
     responses = [handle.square.remote(x, 0.01) for x in range(40)]
     assert [response.result(timeout_s=60) for response in responses] == [x * x for x in range(40)]
@@ -201,6 +214,35 @@ def test_a_quarantined_node_gets_nothing_unless_all_are(handle, port, passports)
         registry.act("release", "old")
     finally:
         registry.act("release", "new")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["late", "lost"])
+def test_a_new_router_heeds_a_quarantine_though_its_first_read_is(trouble, handle, passports, monkeypatch):
+    send, troubled = Remote.send, []
+
+    async def after_trouble(*call):
+        if trouble == "lost":
+            raise ray.exceptions.RayActorError
+        await asyncio.sleep(11)
+        return await send(*call)
+
+    def send_with_trouble(actor, *call):
+        if actor in known or troubled:
+            return send(actor, *call)
+        troubled.append(actor)
+        return after_trouble(actor, *call)
+
+    Registry(passports).act("quarantine", "new", "by test")
+    try:
+        eventually(lambda: set(at_once(handle, EVEN, 20)) == {"old"})
+        known = [each for each in gc.get_objects() if type(each) is Remote]
+        monkeypatch.setattr(Remote, "send", send_with_trouble)
+        with_new_router = pickle.loads(pickle.dumps(handle))
+        assert set(at_once(with_new_router, EVEN, 20)) == {"old"}
+        assert troubled
+    finally:
+        Registry(passports).act("release", "new")
 
 
 @pytest.mark.slow
