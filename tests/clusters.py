@@ -17,9 +17,10 @@ ROOT = Path(__file__).parent.parent
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 # `ray start` without the commands of Serve, jobs and the state API, whose imports take most of its time.
 _UNUSED = ["ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli"]
-_START = (
-    f"import sys; sys.modules.update(dict.fromkeys({_UNUSED})); import ray.scripts.scripts as s; s.main()"
-)
+_START = "import sys; sys.modules.update(dict.fromkeys({})); import ray.scripts.scripts as s; s.main()"
+# Without these a node starts no client server, and its agents are those of a minimal installation.
+_OPTIONAL = ["grpc", "ray.dashboard.optional_deps"]
+_NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 # No vector unit newer than SSE4: several times slower at GEMM, and no slower at branchy code.
 OLD_ISA = {"OPENBLAS_CORETYPE": "Nehalem", "NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": ""}
 
@@ -89,6 +90,8 @@ class Node:
 class Cluster:
     """The first node that is added is the head."""
 
+    lean = False  # leaves out what only dashboards and autoscalers need, unless a node's options ask for it
+
     def __init__(self):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -102,7 +105,10 @@ class Cluster:
         if not self.nodes:
             joining = ["--head", f"--port={self.port}", f"--temp-dir={self._folder}"]
             joining += [] if "--include-dashboard=true" in options else ["--include-dashboard=false"]
-        command = [python, "-c", _START, "start", "--block", "--node-ip-address=127.0.0.1", *joining]
+        is_lean = self.lean and not any("dashboard" in each or "client" in each for each in options)
+        joining += ["--no-monitor"] * is_lean
+        start = _START.format(_UNUSED + _OPTIONAL * is_lean)
+        command = [python, "-c", start, "start", "--block", "--node-ip-address=127.0.0.1", *joining]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--labels=name={name}"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         command += ["--object-store-memory=600000000", "--include-log-monitor=false", *options]
@@ -112,6 +118,7 @@ class Cluster:
         log = self._folder / f"{name}.log"
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = {"PASSPORT_NODE_NAME": name, "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
+        environment |= _NO_METRICS if is_lean else {}
         with log.open("w") as output:
             process = subprocess.Popen(
                 command,

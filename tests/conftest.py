@@ -7,10 +7,11 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.clusters import isolate
+from tests.clusters import Cluster, isolate
 from tests.sweeps import only_disturbed
 
 HOME = isolate()
+Cluster.lean = True  # benchmarks keep Ray's defaults
 # A shell's background jobs ignore Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
