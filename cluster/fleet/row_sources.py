@@ -126,8 +126,14 @@ class _Table(Rows):
     kind = "pyarrow Table"
 
     def _cut(self, start: int, stop: int) -> Any:
-        # Ray pickles a table's slice without its base.
-        return sys.modules["pyarrow"].table(self._data.slice(start, stop - start))
+        # Ray pickles a table's slice without its base, except for the text behind string and binary views.
+        arrow = sys.modules["pyarrow"]
+        rows = arrow.table(self._data.slice(start, stop - start))
+        plain = {"string_view": "large_string", "binary_view": "large_binary"}
+        for place, field in enumerate(rows.schema):
+            if wider := plain.get(str(field.type)):
+                rows = rows.set_column(place, field, rows.column(place).cast(wider).cast(field.type))
+        return rows
 
     def _as_rows(self, result: Any, start: int, stop: int) -> Any:
         arrow = sys.modules["pyarrow"]

@@ -22,7 +22,8 @@ class _Timing(NamedTuple):
 class BatchSizer:
     def __init__(self) -> None:
         self.most_rows = math.inf  # that fit in memory
-        self._row_bytes = 0.0
+        self._row_bytes = _MOST_BYTES / 2  # it takes a batch of two rows to tell
+        self._smallest = math.inf, 0.0  # a batch's rows and bytes
         self._samples: dict[int, deque[_Timing]] = {}  # by the size's power of two
         self._typical: dict[int, _Timing] = {}
         self._poor: set[int] = set()
@@ -48,7 +49,16 @@ class BatchSizer:
         slope = (best.seconds - low.seconds) / (best.rows - low.rows) if best.rows > low.rows else best.row_s
         self.fixed_s = min(max(low.seconds - slope * low.rows, 0.0), 0.99 * best.seconds)
         self.row_s = (best.seconds - self.fixed_s) / best.rows
-        self._row_bytes, self.runs = size_bytes / rows, self.runs + 1
+        self._observe_bytes(rows, size_bytes)
+        self.runs += 1
+
+    def _observe_bytes(self, rows: int, size_bytes: float) -> None:
+        """What every batch carries, such as a column's dictionary, is no reason for small batches."""
+        few, few_bytes = self._smallest = min(self._smallest, (rows, size_bytes))
+        if rows > few:
+            self._row_bytes = (size_bytes - few_bytes) / (rows - few)
+        else:
+            self._row_bytes = min(self._row_bytes, size_bytes / rows)
 
     def ran_out_of_memory(self, rows: int) -> None:
         self.most_rows = min(self.most_rows, max(rows // 2, 1))

@@ -1,6 +1,7 @@
 import itertools
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 import ray
 
 import passport
+from passport.cluster.fleet.row_sources import rows_of
 from passport.model.errors import PlacementError, UsageError
 
 ARRAY = np.random.default_rng(0).random((3000, 20))
@@ -35,6 +37,13 @@ def test_each_kind_gives_what_one_call_gives(fleet):
     table = pa.table({"a": range(3000), "b": [None] * 10 + ["x"] * 2990})
     assert fleet.map_batches(lambda t: t.to_pydict(), table).equals(table)
     assert fleet.map_batches(lambda x: 1 / 0, []) == [] and fleet.map_batches(abs, ARRAY[:0]).shape == (0, 20)
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.binary_view()], ids=str)
+def test_a_batch_of_views_holds_only_its_own_text(kind):
+    table = pa.table({"n": range(9999), "text": pa.array([None, "a" * 50, "b"] * 3333, kind)})
+    batch = rows_of(table, mock.Mock(), None)._cut(5000, 5010)
+    assert batch.equals(table.slice(5000, 10)) and batch["text"].get_total_buffer_size() < 1000
 
 
 def test_batches_grow_and_both_nodes_work(fleet):

@@ -10,7 +10,7 @@ import pytest
 
 from passport.placement.batch_planner import BatchPlanner
 
-Kind = namedtuple("Kind", "lanes seconds most_rows", defaults=[math.inf])
+Kind = namedtuple("Kind", "lanes seconds most_rows size_bytes", defaults=[math.inf, lambda rows: 0])
 GPU = Kind(1, lambda rows: 0.0046 + rows / 14_000)
 CORES = Kind(14, lambda rows: rows / 24)
 
@@ -37,7 +37,7 @@ def simulate(devices, rows, noise=0.0, seed=0, blocks=1):
             planner.out_of_memory(batch, now)
         else:
             done += [batch] * (not batch.span.is_done)
-            planner.finished(batch, seconds, 0)
+            planner.finished(batch, seconds, devices[batch.device.id].size_bytes(batch.span.rows))
     spans = sorted((batch.span.start, batch.span.stop) for batch in done)
     assert [start for start, _ in spans] == [0, *(stop for _, stop in spans[:-1])]
     return now, done
@@ -74,6 +74,15 @@ def test_a_gpu_gets_large_batches_and_cores_small_ones():
 def test_batches_stay_small_where_large_ones_are_slower():
     devices = {"cpu": Kind(1, lambda rows: 0.005 + rows * (1e-4 if rows <= 512 else 5e-4))}
     assert simulate(devices, 300_000)[0] < 1.6 * bound(devices, 300_000) < 300_000 * 5e-4
+
+
+@pytest.mark.parametrize(
+    ("fixed_bytes", "row_bytes", "usual_rows"), [(0, 2**16, 1024), (2**28, 2**16, 1024), (0, 2**28, 1)]
+)
+def test_only_bytes_that_grow_with_the_rows_limit_a_batch(fixed_bytes, row_bytes, usual_rows):
+    kind = Kind(1, lambda rows: 0.1 + rows * 1e-6, size_bytes=lambda rows: fixed_bytes + rows * row_bytes)
+    sizes = sorted(batch.span.rows for batch in simulate({"cpu": kind}, 30 * usual_rows)[1])
+    assert sizes[len(sizes) // 2] == usual_rows and sizes[-1] <= max(usual_rows, 2)
 
 
 def test_a_batch_that_does_not_fit_is_halved():
