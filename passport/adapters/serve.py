@@ -233,6 +233,8 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
                     log.warning("Serve's router cannot read the passports: %s", one_line(error))
             if (router := owner()) is None:
                 return
+            if speeds == {} and router._store and not router._has_read.is_set():
+                log.warning("Serve's router: the store at %s holds no passports", router._store)
             if speeds is not None and speeds != router._speeds:
                 router._speeds = speeds
                 router._describe_replicas()

@@ -246,10 +246,11 @@ def test_a_new_router_heeds_a_quarantine_though_its_first_read_is(trouble, handl
 
 
 @pytest.mark.slow
-def test_with_an_empty_store_and_one_slot_it_survives_cancelling_and_a_dead_node(port, store, doomed):
+def test_with_an_empty_store_and_one_slot_it_survives_cancelling_and_a_dead_node(port, store, doomed, caplog):
     handle = deploy("doomed", store, replicas=3, max_ongoing_requests=1)
     try:
         assert set(at_once(handle, EVEN, 15)) == {"old", "new", "doomed"}
+        assert caplog.text.count(f"{store.path} holds no passports") == 1
         endless = [handle.square.remote(0, 600) for _ in range(6)]  # three run, and three wait
         time.sleep(0.3)
         for response in endless:
