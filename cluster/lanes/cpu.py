@@ -156,7 +156,7 @@ class CpuLane:
         has_slot = progress.batch.calls[index][4] & wire.HAS_SLOT
         # The Fleet must see a result's ObjectRefs, to take them over. A parked one is copied by a plain Ray
         # task, which may lack this package, and so could not open one with classes.
-        if packed.size_bytes < INLINE_BYTES or packed.refs or (packed.has_classes and not has_slot):
+        if packed.size_bytes < INLINE_BYTES or packed.refs or (packed.needs_seal and not has_slot):
             return wire.VALUE, packed.frozen(), packed.size_bytes
         if packer.moved or (has_slot and not self._is_last(progress, index)):
             # The value may be a buffer that the next call fills anew.

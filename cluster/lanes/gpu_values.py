@@ -95,7 +95,7 @@ class GpuValues:
         with self.transfers.beside_kernels() if self._cupy else contextlib.nullcontext():
             parts = tuple(part if (moved := self.to_host(part)) is None else moved for part in packed.parts)
         # Opening it would reset its classes under the running task.
-        return packed._replace(parts=parts).storable(None if packed.has_classes else packed.open(parts))
+        return packed._replace(parts=parts).storable(None if packed.needs_seal else packed.open(parts))
 
     def synchronize(self) -> None:
         if self._cupy:

@@ -25,7 +25,6 @@ def check_nodes(held: Mapping[str, Collection[str]], store: Any = None) -> dict[
     `held` has Ray's names for the workers' GPUs, by node id. Each node is probed once, however many workers
     it has, and all are judged together, as each other's peers.
     """
-
     panel = load_panel(CHECK)
     with ExitStack() as stack:
         service, checkers = stack.enter_context(head(store)), {}
@@ -69,7 +68,6 @@ class Checker:
     """The actor that probes a node for `check_nodes`. It takes no resources: the job holds them."""
 
     def __init__(self) -> None:
-
         reveal_gpus()
 
     def probe(self, devices: list[Device], panel: Panel) -> list[DeviceReport]:

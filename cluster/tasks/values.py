@@ -77,7 +77,8 @@ class Packed(NamedTuple):
     buffers: tuple[Any, ...] = ()  # large ones of other libraries, such as Arrow
     size_bytes: int = 0
     largest: Largest | None = None
-    has_classes: bool = False  # some that cannot be imported, and so are in the pickle
+    # Ray's pickler would change it: it has classes that cannot be imported, or a memmap's copy.
+    needs_seal: bool = False
 
     def frozen(self) -> "Packed":
         """Safe from later writes to the value's arrays."""
@@ -102,7 +103,7 @@ class Packed(NamedTuple):
 
     def open(self, parts: Sequence[Any] | None = None, classes: list[ClassState] | None = None) -> Any:
         """A new copy, by default with writable arrays. `classes` collects those that it defines."""
-        if parts is None and not self.parts and not self.has_classes:
+        if parts is None and not self.parts and not self.needs_seal:
             return pickle.loads(self.blob, buffers=self.buffers)
         token = _opening.set(
             (self.converted() if parts is None else parts, [] if classes is None else classes)
@@ -114,7 +115,7 @@ class Packed(NamedTuple):
 
     def storable(self, value: Any) -> Any:
         """What to put in the object store for the value that this was packed from."""
-        return _Sealed(self) if self.has_classes else whole(value)
+        return _Sealed(self) if self.needs_seal else whole(value)
 
 
 def whole(value: Any) -> Any:
@@ -162,7 +163,7 @@ class Packer(cloudpickle.CloudPickler):
         self.parts: list[Any] = []
         self._buffers: list[Any] = []
         self._originals: dict[int, int] = {}  # an array's id -> its place among the parts
-        self._has_objects = self._has_classes = False
+        self._has_objects = self._needs_seal = False
         self.moved: set[int] = set()  # the ids of the parts that `to_host` made
         # A method as the callback would make a cycle, which keeps the value's arrays alive.
         super().__init__(self._file, 5, lambda buffer, kept=self._buffers: _is_small(buffer, kept))
@@ -178,7 +179,7 @@ class Packer(cloudpickle.CloudPickler):
         arrays = (part for part in (*self.parts, *self._buffers) if type(part) is np.ndarray)
         size_bytes = len(blob) + sum(array.nbytes for array in arrays)
         beside = tuple(self.parts), hidden, tuple(self._buffers)
-        return Packed(blob, *beside, size_bytes, largest_array((value,)), self._has_classes)
+        return Packed(blob, *beside, size_bytes, largest_array((value,)), self._needs_seal)
 
     def beside(self, part: Any) -> tuple[Any, ...]:
         self.parts.append(part)
@@ -194,7 +195,7 @@ class Packer(cloudpickle.CloudPickler):
         if value is _part:
             return NotImplemented
         if isinstance(value, np.ndarray) and self._is_of_file(value):
-            self._has_classes = True  # so that Ray's own pickling does not get it
+            self._needs_seal = True
             return _copy_of_file, (np.array(value) if self._own else np.asarray(value),)
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self._originals[id(value)] = len(self.parts)
@@ -217,7 +218,7 @@ class Packer(cloudpickle.CloudPickler):
         make_readable(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
-            self._has_classes = True
+            self._needs_seal = True
             if self._own:
                 _own_classes.add(value)
             make, arguments, state, _, _, fill = reduced
