@@ -22,12 +22,16 @@ def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:
                 (p.lenders for p in stored.values() if (p.device_model, p.driver_version) == kin), ()
             )
             profile = Profile(device.device_id, device.device_kind, device.device_model, lenders=lenders)
+        state = profile.live_state if device.device_id in stored else "unmeasured"
+        # A node that restarts before Ray has marked it dead is its own namesake for a while.
+        if any(id_ in stored and stored[id_].live_state == "quarantined" for id_ in node.ids_of(device)):
+            state = "quarantined"
         profiles.append(
             dataclasses.replace(
                 profile,
                 node=node.name,
                 ray_node_id=node.ray_node_id,
-                state=profile.live_state if device.device_id in stored else "unmeasured",
+                state=state,
                 cores=device.cores or 1,
                 memory_bytes=device.memory_bytes or profile.memory_bytes,
             )

@@ -42,6 +42,14 @@ class Node(Record):
         """All that a user may call it."""
         return {self.name, self.name.partition(SUFFIX_MARK)[0], self.ray_node_id, self.address} - {""}
 
+    def ids_of(self, device: Device) -> tuple[str, str]:
+        """A device's id while its node has no namesake, and while it has one."""
+        suffix = _suffix(self.ray_node_id)
+        name, plain = self.name.removesuffix(suffix), device.device_id.replace(suffix, "")
+        return plain, name + suffix + plain.removeprefix(
+            name
+        ) if device.device_kind == "cpu" else plain + suffix
+
     def passport(self, sweep_id: str, reports: Iterable[DeviceReport]) -> Passport:
         return Passport(
             sweep_id=sweep_id,
@@ -65,15 +73,12 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
 
     def rename(node: Node) -> Node:
         suffix, namesake = _suffix(node.ray_node_id), names[node.name] > 1
-        name = node.name + suffix * namesake
 
         def new_id(device: Device) -> str:
-            if device.device_kind == "cpu":
-                return name + device.device_id.removeprefix(node.name)
-            return device.device_id + suffix * (ids[device.device_id] > 1)
+            return node.ids_of(device)[namesake if device.device_kind == "cpu" else ids[device.device_id] > 1]
 
         devices = tuple(device.model_copy(update={"device_id": new_id(device)}) for device in node.devices)
-        return node.model_copy(update={"name": name, "devices": devices})
+        return node.model_copy(update={"name": node.name + suffix * namesake, "devices": devices})
 
     return [rename(node) for node in nodes]
 

@@ -13,6 +13,7 @@ import yaml
 
 from passport.cluster.lanes import gpu as gpu_lane
 from passport.cluster.nodes.inspector import Inspector
+from passport.cluster.nodes.profiles import live_profiles, load_profiles
 from passport.cluster.probing.prober import DeviceProber
 from passport.kernels import driver, gpus, software, subprocess_probe
 from passport.kernels.cuda import backend
@@ -21,6 +22,7 @@ from passport.model.nodes import Node, name_apart
 from passport.model.records import Device, DeviceReport
 from passport.registry import Registry, transfer
 from passport.registry.passports import last_description
+from passport.registry.service import StoreService
 from passport.store import Store
 from tests.clusters import ROOT, eventually
 from tests.panels import TINY
@@ -205,6 +207,26 @@ def test_the_caller_in_a_container(nvml, monkeypatch, tmp_path, mapped, listed, 
     nvml.answer(DeviceGetComputeRunningProcesses=listing(*listed), DeviceGetMinorNumber=lambda gpu: 3)
     assert bool(gpus.outside_use("GPU-a1", [5], patience_s=0)) == busy
     assert Inspector.strangers(None, {"GPU-a1": None}, [5]) == {"GPU-a1": busy}
+
+
+@pytest.mark.parametrize("had_namesake", [False, True])
+def test_a_quarantine_holds_when_a_namesake_comes_or_goes(store, had_namesake):
+    devices = report("host/cpu").device, report("GPU-1", kind="gpu").device
+    alone, twin = (Node(name="host", ray_node_id=id_, devices=devices) for id_ in "ab")
+    named = name_apart([alone, twin])
+    before, after = (named[0], [alone]) if had_namesake else (alone, named)
+    reports = [report(d.device_id, measured(1), kind=d.device_kind) for d in before.devices]
+    record(store, {before.name: reports})
+
+    def states(nodes):
+        stored = load_profiles(StoreService(store.path))
+        return {profile.state for node in nodes for profile in live_profiles(node, stored)}
+
+    Registry(store).act("quarantine", before.name, "fan")
+    assert states(after) == {"quarantined"}
+    assert not had_namesake or states([twin, named[1]]) == {"unmeasured"}
+    Registry(store).act("release", "host")
+    assert states(after) == {"unmeasured"}
 
 
 @pytest.mark.slow
