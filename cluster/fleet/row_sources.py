@@ -3,7 +3,7 @@
 import copy
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -113,22 +113,42 @@ class _Frame(Rows):
 
     def _joined(self, results: list[Any]) -> Any:
         results = [result for result in results if len(result)] or results
-        joined, first = sys.modules["pandas"].concat(results), results[0]
+        joined = sys.modules["pandas"].concat(results)
         # pandas forgets that a column is categorical if the batches' categories differ.
         if joined.ndim == 1:
-            return joined.astype("category") if first.dtype == "category" else joined
-        return joined.astype(
-            {name: "category" for name, dtype in first.dtypes.items() if dtype == "category"}
-        )
+            return self._categorical(joined, [result.dtype for result in results])
+        if all(result.columns.equals(joined.columns) for result in results):
+            for place, dtypes in enumerate(zip(*(result.dtypes for result in results), strict=True)):
+                joined.isetitem(place, self._categorical(joined.iloc[:, place], dtypes))
+        return joined
+
+    def _categorical(self, column: Any, dtypes: Sequence[Any]) -> Any:
+        """Its categories go in the order of an input column that has them all, or else sorted."""
+        if column.dtype == "category" or any(dtype != "category" for dtype in dtypes):
+            return column
+        used = dtypes[0].categories.append([dtype.categories for dtype in dtypes[1:]]).unique()
+        given = [self._data.dtype] if self._data.ndim == 1 else self._data.dtypes
+        orders = (d.categories for d in given if d == "category" and used.isin(d.categories).all())
+        order = next((o[o.isin(used)] for o in orders), sys.modules["pandas"].Categorical(used).categories)
+        if any(d.ordered and not order[order.isin(d.categories)].equals(d.categories) for d in dtypes):
+            raise UsageError(f"the batches of column {column.name!r} order their categories differently")
+        return column.astype(type(dtypes[0])(order, dtypes[0].ordered))
 
 
 class _Table(Rows):
     kind = "pyarrow Table"
 
+    def __init__(self, data: Any, group: TaskGroup, task: Task) -> None:
+        if len(data) and not 0 < len(set(data.column_names)) == data.num_columns:
+            raise UsageError(
+                "Ray can send a table only with at least one column, each with a name of its own"
+            )
+        table = sys.modules["pyarrow"].Table
+        super().__init__(data if isinstance(data, table) else table.from_batches([data]), group, task)
+
     def _cut(self, start: int, stop: int) -> Any:
         # Ray pickles a table's slice without its base, except for the text behind string and binary views.
-        arrow = sys.modules["pyarrow"]
-        rows = arrow.table(self._data.slice(start, stop - start))
+        rows = self._data.slice(start, stop - start)
         plain = {"string_view": "large_string", "binary_view": "large_binary"}
         for place, field in enumerate(rows.schema):
             if wider := plain.get(str(field.type)):

@@ -23,7 +23,7 @@ class BatchSizer:
     def __init__(self) -> None:
         self.most_rows = math.inf  # that fit in memory
         self._row_bytes = _MOST_BYTES / 2  # it takes a batch of two rows to tell
-        self._smallest = math.inf, 0.0  # a batch's rows and bytes
+        self._smallest = math.inf, 0  # a batch's bytes and rows
         self._samples: dict[int, deque[_Timing]] = {}  # by the size's power of two
         self._typical: dict[int, _Timing] = {}
         self._poor: set[int] = set()
@@ -54,7 +54,7 @@ class BatchSizer:
 
     def _observe_bytes(self, rows: int, size_bytes: float) -> None:
         """What every batch carries, such as a column's dictionary, is no reason for small batches."""
-        few, few_bytes = self._smallest = min(self._smallest, (rows, size_bytes))
+        few_bytes, few = self._smallest = min(self._smallest, (size_bytes, rows))
         if rows > few:
             self._row_bytes = (size_bytes - few_bytes) / (rows - few)
         else:

@@ -46,6 +46,27 @@ def test_a_batch_of_views_holds_only_its_own_text(kind):
     assert batch.equals(table.slice(5000, 10)) and batch["text"].get_total_buffer_size() < 1000
 
 
+def test_any_cut_of_a_table_with_an_empty_chunk_can_be_sent(fleet):
+    table = pa.table({"s": pa.chunked_array([["a", "b", "c"], [], ["d"] * 9], pa.string()), "n": range(12)})
+    rows = rows_of(table, mock.Mock(), None)
+    for start, stop in itertools.combinations(range(13), 2):
+        assert ray.get(ray.put(rows._cut(start, stop))).equals(table.slice(start, stop - start))
+    assert fleet.map_batches(lambda t: t, table.to_batches()[0]).equals(table.slice(0, 3))
+
+
+def test_categories_keep_their_order_and_their_column(fleet):
+    def used(column):
+        return column.cat.remove_unused_categories()
+
+    levels = pd.Series(pd.Categorical(["mid", "high", "low"] * 9, ["low", "mid", "high"], ordered=True))
+    pd.testing.assert_series_equal(fleet.map_batches(used, levels), levels)
+    frame = pd.concat([levels, pd.Series(np.arange(27.0))], axis=1, keys=["a", "a"])
+    for fn in (lambda f: f, lambda f: f.iloc[:, [0]].apply(used)):
+        pd.testing.assert_frame_equal(fleet.map_batches(fn, frame), fn(frame))
+    with pytest.raises(UsageError, match="order their categories"):
+        fleet.map_batches(lambda s: pd.Series(pd.Categorical(s, s[::-1], ordered=True)), pd.Series(range(40)))
+
+
 def test_batches_grow_and_both_nodes_work(fleet):
     def slow(rows):
         time.sleep(0.01 + len(rows) / 5000)
@@ -107,6 +128,8 @@ def test_mistakes_are_named(fleet):
         (len, [1, 2], "returned a int"),
         (lambda x: (x, x), ARRAY, "returned a tuple"),
         (lambda f: {"n": [1, 2]}, FRAME, "must return a DataFrame"),
+        (lambda t: t, pa.table([[1], [2]], ["a", "a"]), "each with a name of its own"),
+        (lambda t: t, pa.table({"a": [1]}).select([]), "at least one column"),
         (list, "text", "not a str"),
         (list, {1, 2}, r"list\(data\)"),
     ):

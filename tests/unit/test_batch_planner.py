@@ -9,6 +9,7 @@ from collections import namedtuple
 import pytest
 
 from passport.placement.batch_planner import BatchPlanner
+from passport.placement.batch_sizes import BatchSizer
 
 Kind = namedtuple("Kind", "lanes seconds most_rows size_bytes", defaults=[math.inf, lambda rows: 0])
 GPU = Kind(1, lambda rows: 0.0046 + rows / 14_000)
@@ -83,6 +84,15 @@ def test_only_bytes_that_grow_with_the_rows_limit_a_batch(fixed_bytes, row_bytes
     kind = Kind(1, lambda rows: 0.1 + rows * 1e-6, size_bytes=lambda rows: fixed_bytes + rows * row_bytes)
     sizes = sorted(batch.span.rows for batch in simulate({"cpu": kind}, 30 * usual_rows)[1])
     assert sizes[len(sizes) // 2] == usual_rows and sizes[-1] <= max(usual_rows, 2)
+
+
+def test_one_huge_first_row_does_not_hide_the_size_of_the_others():
+    sizer = BatchSizer()
+    sizer.observe(1, 0.1, 60e6, 0)
+    for _ in range(20):
+        rows = sizer.size()
+        assert rows * 4e6 <= 2**26
+        sizer.observe(rows, 0.1, rows * 4e6, 0)
 
 
 def test_a_batch_that_does_not_fit_is_halved():
