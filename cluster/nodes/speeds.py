@@ -7,17 +7,21 @@ the reader that started it lets go. The next reader then starts another.
 import asyncio
 import contextlib
 import hashlib
+import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayTaskError
 
 from passport.cluster.runtime.ray_internals import connection
 from passport.cluster.runtime.remote import Remote
 from passport.model.classes import CLASSES
+from passport.model.errors import PassportError, one_line
 from passport.placement.fit import UNUSABLE
 
 _ANSWER_S = 60
+_FRESH_S = 2
 _RESTARTS = 2
 
 
@@ -25,6 +29,11 @@ class Speed(NamedTuple):
     gpu_ids: tuple[str, ...] | None  # what Ray calls it; None for a CPU
     latency_s: float | None  # at the class's reference size; None if neither it nor its like was measured
     usable: bool
+
+
+class Reading(NamedTuple):
+    speeds: dict[str, list[Speed]]  # by Ray's node id
+    trouble: str | None = None  # why they may be old or missing
 
 
 class Speeds:
@@ -36,18 +45,19 @@ class Speeds:
         from passport.registry.service import StoreService
 
         self._snapshot = Snapshot(cast(Remote, StoreService(path)))
+        self._is_named = path is not None
+        self._trouble: str | None = None
+        self._due_at = -math.inf
 
-    def read(self, kernel_class: str) -> dict[str, list[Speed]]:
-        """By Ray's node id."""
+    def read(self, kernel_class: str) -> Reading:
+        if time.monotonic() > self._due_at:
+            self._trouble, self._due_at = self._refresh(), time.monotonic() + _FRESH_S
         snapshot, speeds = self._snapshot, dict[str, list[Speed]]()
-        if snapshot.version is None and snapshot.registry.ask("read", "is_empty", []):
-            return speeds
-        snapshot.refresh()
         for id_, node in snapshot.nodes.items():
             if node is None:  # it may be a quarantined one
                 speeds[id_] = [Speed(None, None, False)]
                 continue
-            for place, profile in enumerate(snapshot.profiles[id_]):
+            for place, profile in enumerate(snapshot.profiles.get(id_, ())):
                 gpu_ids = tuple(token for token, its_place in node.gpu_tokens.items() if its_place == place)
                 seconds, basis = profile.latency(
                     kernel_class, "float32", CLASSES[kernel_class].reference_size
@@ -58,7 +68,19 @@ class Speeds:
                     profile.state not in UNUSABLE and kernel_class not in profile.wrong_classes,
                 )
                 speeds.setdefault(id_, []).append(speed)
-        return speeds
+        return Reading(speeds, self._trouble)
+
+    def _refresh(self) -> str | None:
+        """Returns what went wrong. The last passports then stand, so that no quarantine is lifted."""
+        snapshot = self._snapshot
+        try:
+            if not snapshot.registry.ask("read", "is_empty", []):
+                snapshot.refresh(now=True)
+            elif self._is_named or snapshot.version:
+                return f"the store at {snapshot.registry.ask('location')[1]} holds no passports"
+        except PassportError as error:
+            return one_line(error)
+        return None
 
 
 class SpeedReader:
@@ -74,25 +96,30 @@ class SpeedReader:
         """False for good after `ray.shutdown`."""
         return self._connection is not None and connection() == self._connection
 
-    async def read(self) -> dict[str, list[Speed]]:
-        async with asyncio.timeout(_ANSWER_S):
-            for _ in range(_RESTARTS):
-                with contextlib.suppress(RayActorError):  # it ended with the reader that started it
-                    return await self._ask()
-            return await self._ask()
+    async def read(self) -> Reading:
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                for _ in range(_RESTARTS):
+                    with contextlib.suppress(RayActorError):  # it ended with the reader that started it
+                        return await self._ask()
+                return await self._ask()
+        except TimeoutError:
+            return Reading({}, f"no answer within {_ANSWER_S} s")
+        except Exception as error:
+            return Reading({}, one_line(error.cause if isinstance(error, RayTaskError) else error))
 
-    async def _ask(self) -> dict[str, list[Speed]]:
+    async def _ask(self) -> Reading:
         if not self.is_connected:
-            raise ConnectionError("Ray was shut down")
+            return Reading({}, "Ray was shut down")
         if (actor := self._actor) is None:
             thread = ThreadPoolExecutor(1, "passport-speeds")
             starting = thread.submit(self._find_or_start)
             thread.shutdown(wait=False)
             actor = await asyncio.wrap_future(starting)
         self._actor = None  # kept only if it answers
-        speeds: dict[str, list[Speed]] = await actor.send("read", self._kernel_class)
+        reading: Reading = await actor.send("read", self._kernel_class)
         self._actor = actor
-        return speeds
+        return reading
 
     def _find_or_start(self) -> Remote:
         from passport.cluster.nodes.head import head_node, path_on_head

@@ -31,7 +31,7 @@ from ray.serve.request_router import (
 from passport.cluster.nodes.speeds import Speed, SpeedReader, speed_of
 from passport.cluster.runtime.ray_internals import http_status_of, locations_of, on_completed
 from passport.model.classes import BUILT_IN_CLASSES, class_key
-from passport.model.errors import one_line, unknown
+from passport.model.errors import unknown
 from passport.placement.routing import Balancer, Outcome, Replica, Ticket
 
 log = logging.getLogger("passport")
@@ -225,17 +225,13 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         """Serve never closes a router, so this ends by itself once the router is gone or empty."""
         failures = 0
         while True:
-            try:
-                speeds, failures = await reader.read(), 0
-            except Exception as error:
-                speeds, failures = None, failures + 1
-                if failures == 1 and reader.is_connected:
-                    log.warning("Serve's router cannot read the passports: %s", one_line(error))
+            speeds, trouble = await reader.read()
+            failures = failures + 1 if trouble else 0
+            if failures == 1 and reader.is_connected:
+                log.warning("Serve's router gets no new passports: %s", trouble)
             if (router := owner()) is None:
                 return
-            if speeds == {} and router._store and not router._has_read.is_set():
-                log.warning("Serve's router: the store at %s holds no passports", router._store)
-            if speeds is not None and speeds != router._speeds:
+            if (speeds := router._speeds | speeds if trouble else speeds) != router._speeds:
                 router._speeds = speeds
                 router._describe_replicas()
             router._has_read.set()

@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import ray
@@ -75,6 +76,10 @@ def deploy(name, store, replicas=2, route=None, **options):
     return serve.run(deployment.bind(), name=name, route_prefix=route)
 
 
+def usable(speeds):
+    return sorted(speed_of(each, None)[1] for each in speeds.read("dense_linear").speeds.values())
+
+
 def readers():
     return [each for each in ray.util.list_named_actors(True) if each["name"].startswith("speeds-")]
 
@@ -134,9 +139,24 @@ def test_a_node_that_does_not_describe_itself_is_avoided_until_it_does(swept, mo
     speeds = Speeds(swept.path)
     with monkeypatch.context() as patch:
         patch.setattr("passport.cluster.nodes.snapshot._DESCRIBE_S", 0.001)
-        assert [speed_of(each, None)[1] for each in speeds.read("dense_linear").values()] == [False] * 2
+        assert usable(speeds) == [False, False]
     speeds._snapshot.patience_s = 0
-    eventually(lambda: all(speed_of(each, None)[1] for each in speeds.read("dense_linear").values()))
+    eventually(lambda: usable(speeds) == [True, True])
+
+
+@pytest.mark.slow
+def test_a_quarantine_is_remembered_while_the_store_is_damaged_or_gone(swept, tmp_path):
+    Registry(swept).act("quarantine", "new", "by test")
+    speeds = Speeds(swept.path)
+    assert usable(speeds) == [False, True]
+    speeds._snapshot.version = "older"  # as after any new verdict
+    (damaged, *_) = Path(swept.path).glob("passports/*")
+    damaged.write_bytes(b"junk")
+    eventually(lambda: damaged.name in str(speeds.read("dense_linear").trouble))
+    assert usable(speeds) == [False, True]
+    shutil.move(swept.path, tmp_path / "elsewhere")
+    eventually(lambda: "holds no passports" in speeds.read("dense_linear").trouble)
+    assert usable(speeds) == [False, True]
 
 
 @pytest.mark.slow
