@@ -14,8 +14,15 @@ sweep: .venv/installed-run$(EXTRAS)
 
 # Tests of faults mostly wait, so the others run beside them. Those that compare speeds run alone.
 test: dev
-	$(MAKE) --no-print-directory -j2 test-unit test-cluster test-adapters
+	$(MAKE) --no-print-directory -j2 test-unit test-cluster test-adapters test-drift
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/gpu
+
+# The longest file of unit tests runs apart, on whichever core is free first.
+test-unit:
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/unit --ignore tests/unit/test_drift.py
+
+test-drift:
+	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/unit/test_drift.py
 
 test-%:
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/$*
