@@ -155,7 +155,7 @@ class CpuLane:
         packed = packer.pack(value)
         has_slot = progress.batch.calls[index][4] & wire.HAS_SLOT
         # The Fleet must see a result's ObjectRefs, to take them over. A parked one is copied by a plain Ray
-        # task, which may lack this package, and so could not open one with classes.
+        # task, which may lack this package, and so could not open a sealed one.
         if packed.size_bytes < INLINE_BYTES or packed.refs or (packed.needs_seal and not has_slot):
             return wire.VALUE, packed.frozen(), packed.size_bytes
         if packer.moved or (has_slot and not self._is_last(progress, index)):

@@ -35,8 +35,10 @@ class Snapshot:
         version = (self.registry.ask("read", "version", []), sorted(alive))
         asks_again = None in self.nodes.values() and time.monotonic() > self.met_at + self.patience_s
         if version != self.version or asks_again:
-            self.patience_s *= 1 + asks_again  # a node that hangs costs the caller each time
-            self.nodes = {id_: n for id_, n in self.nodes.items() if id_ in alive and (n or not asks_again)}
+            if asks_again:
+                self.nodes = {id_: node for id_, node in self.nodes.items() if node}
+                self.patience_s *= 2  # a node that hangs costs the caller each time
+            self.nodes = {id_: node for id_, node in self.nodes.items() if id_ in alive}
             self._meet({id_: node for id_, node in alive.items() if id_ not in self.nodes})
             nodes = [node for node in self.nodes.values() if node]
             stored = load_profiles(self.registry)

@@ -46,9 +46,9 @@ class Node(Record):
         """A device's id while its node has no namesake, and while it has one."""
         suffix = _suffix(self.ray_node_id)
         name, plain = self.name.removesuffix(suffix), device.device_id.replace(suffix, "")
-        return plain, name + suffix + plain.removeprefix(
-            name
-        ) if device.device_kind == "cpu" else plain + suffix
+        if device.device_kind == "cpu":
+            return plain, name + suffix + plain.removeprefix(name)
+        return plain, plain + suffix
 
     def passport(self, sweep_id: str, reports: Iterable[DeviceReport]) -> Passport:
         return Passport(
@@ -75,7 +75,9 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
         suffix, namesake = _suffix(node.ray_node_id), names[node.name] > 1
 
         def new_id(device: Device) -> str:
-            return node.ids_of(device)[namesake if device.device_kind == "cpu" else ids[device.device_id] > 1]
+            plain, suffixed = node.ids_of(device)
+            is_shared = namesake if device.device_kind == "cpu" else ids[device.device_id] > 1
+            return suffixed if is_shared else plain
 
         devices = tuple(device.model_copy(update={"device_id": new_id(device)}) for device in node.devices)
         return node.model_copy(update={"name": node.name + suffix * namesake, "devices": devices})
