@@ -117,9 +117,12 @@ class _Frame(Rows):
         # pandas forgets that a column is categorical if the batches' categories differ.
         if joined.ndim == 1:
             return self._categorical(joined, [result.dtype for result in results])
-        if all(result.columns.equals(joined.columns) for result in results):
-            for place, dtypes in enumerate(zip(*(result.dtypes for result in results), strict=True)):
-                joined.isetitem(place, self._categorical(joined.iloc[:, place], dtypes))
+        all_dtypes = [result.dtypes for result in results]
+        if not all(result.columns.equals(joined.columns) for result in results):
+            all_dtypes = [dtypes.reindex(joined.columns) for dtypes in all_dtypes]
+        for place, dtypes in enumerate(zip(*all_dtypes, strict=True)):
+            present = [dtype for dtype in dtypes if not isinstance(dtype, float)]  # NaN: the batch lacks it
+            joined.isetitem(place, self._categorical(joined.iloc[:, place], present))
         return joined
 
     def _categorical(self, column: Any, dtypes: Sequence[Any]) -> Any:

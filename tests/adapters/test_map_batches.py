@@ -63,6 +63,11 @@ def test_categories_keep_their_order_and_their_column(fleet):
     frame = pd.concat([levels, pd.Series(np.arange(27.0))], axis=1, keys=["a", "a"])
     for fn in (lambda f: f, lambda f: f.iloc[:, [0]].apply(used)):
         pd.testing.assert_frame_equal(fleet.map_batches(fn, frame), fn(frame))
+
+    def with_dummies(s):  # each batch has the columns of its own values
+        return pd.get_dummies(used(s)).assign(level=used(s))
+
+    pd.testing.assert_series_equal(fleet.map_batches(with_dummies, levels).level, levels.rename("level"))
     with pytest.raises(UsageError, match="order their categories"):
         fleet.map_batches(lambda s: pd.Series(pd.Categorical(s, s[::-1], ordered=True)), pd.Series(range(40)))
 
