@@ -96,6 +96,11 @@ class SpeedReader:
         """False for good after `ray.shutdown`."""
         return self._connection is not None and connection() == self._connection
 
+    @property
+    def has_actor(self) -> bool:
+        """If not, the next read may start a process."""
+        return self._actor is not None
+
     async def read(self) -> Reading:
         try:
             async with asyncio.timeout(_ANSWER_S):

@@ -236,7 +236,8 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
                 router._describe_replicas()
             router._has_read.set()
             del router
-            await asyncio.sleep(_READ_EVERY_S * 2 ** min(max(failures - 1, 0), 4))
+            doublings = 0 if reader.has_actor else min(failures - 1, 4)
+            await asyncio.sleep(_READ_EVERY_S * 2**doublings)
             router = owner()
             if not (router and router.curr_replicas and reader.is_connected):
                 return

@@ -11,12 +11,13 @@ import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
 
 from passport import Store
-from passport.cluster.nodes.speeds import Speed, Speeds, speed_of
+from passport.cluster.nodes.speeds import Speed, SpeedReader, Speeds, speed_of
 from passport.cluster.runtime.remote import Remote
 from passport.registry import Registry
 from tests.clusters import eventually, free_port
@@ -157,6 +158,19 @@ def test_a_quarantine_is_remembered_while_the_store_is_damaged_or_gone(swept, tm
     shutil.move(swept.path, tmp_path / "elsewhere")
     eventually(lambda: "holds no passports" in speeds.read("dense_linear").trouble)
     assert usable(speeds) == [False, True]
+
+
+@pytest.mark.slow
+def test_an_empty_store_is_read_as_often_as_any(unlike, store, monkeypatch):
+    router, waits_s = mock.Mock(_speeds={}), []
+
+    async def sleep(seconds):
+        waits_s.append(seconds)
+        router.curr_replicas = len(waits_s) < 4
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(Router._read(lambda: router, SpeedReader(store.path, "dense_linear")))
+    assert waits_s == [2] * 4
 
 
 @pytest.mark.slow
