@@ -7,6 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 
 from benchmarks import harness
 from tests.clusters import Cluster
@@ -24,18 +25,26 @@ def command(*words):
     return seconds, done.returncode == 3
 
 
-def compare_with_turns(store, devices):
-    """Each device is probed once more, with nothing beside it."""
+def compare_with_turns(store, sweep, devices, rounds=3):
+    """Sweeps take turns with probes of each device that have nothing beside them."""
     from passport.kernels import subprocess_probe
     from passport.model.panel import load_panel
 
-    query = "SELECT op, dtype, size, threads, median(latency_s) FROM measurements WHERE device_id = ?"
-    for device in devices:
-        swept = {row[:4]: row[4] for row in store.rows(f"{query} GROUP BY ALL", [device.device_id])[1]}
-        alone = subprocess_probe.probe(device, load_panel("quick")).measurements
-        ratios = [swept[*m.cell.problem[1:4], m.cell.threads] / m.latency_s for m in alone if m.latency_s]
-        quartiles = ", ".join(f"{ratio:.3f}" for ratio in statistics.quantiles(ratios))
-        print(f"  {device.device_kind} latencies over those taken alone, quartiles: {quartiles}")
+    query = "SELECT op, dtype, size, threads, latency_s FROM latest WHERE device_id = ?"
+    ratios = defaultdict(lambda: defaultdict(list))
+    for _ in range(rounds):
+        command(*sweep)
+        for device in devices:
+            swept = {row[:4]: row[4] for row in store.rows(query, [device.device_id])[1]}
+            for m in subprocess_probe.probe(device, load_panel("quick")).measurements:
+                if m.latency_s:
+                    cell = *m.cell.problem[1:4], m.cell.threads
+                    ratios[device.device_kind][cell].append(swept[cell] / m.latency_s)
+    for kind, cells in ratios.items():
+        quartiles = statistics.quantiles(map(statistics.median, cells.values()))
+        by_round = map(statistics.median, zip(*cells.values(), strict=True))
+        print(f"  {kind} latencies over those taken alone, quartiles:", *(f"{q:.3f}" for q in quartiles))
+        print("    each round's median:", *(f"{ratio:.3f}" for ratio in by_round))
 
 
 def main():
@@ -50,10 +59,10 @@ def main():
         sweep = "sweep", "--panel", "quick", "--address", cluster.address
         print("  The first, which compiles:")
         runs = [command(*sweep) for _ in range(1 + count)][1:]
-    harness.at_most("seconds for a quick sweep", statistics.median(seconds for seconds, _ in runs), 8)
-    alarms = store.rows("SELECT kind, cause FROM drift WHERE kind <> 'speedup'")[1]
-    harness.at_most(f"findings in {count} untouched sweeps {alarms}", len(alarms), 0)
-    compare_with_turns(store, [host.describe_cpu(host.node_name()), *cards])
+        harness.at_most("seconds for a quick sweep", statistics.median(seconds for seconds, _ in runs), 8)
+        alarms = store.rows("SELECT kind, cause FROM drift WHERE kind <> 'speedup'")[1]
+        harness.at_most(f"findings in {count} untouched sweeps {alarms}", len(alarms), 0)
+        compare_with_turns(store, sweep, [host.describe_cpu(host.node_name()), *cards])
     harness.at_most("seconds for a check", statistics.median(command("check")[0] for _ in range(3)), 5)
     if cards:
         query = "SELECT median(value) FROM readings WHERE reading = ?"
