@@ -253,7 +253,7 @@ def _size_of_method(size: Callable[..., float], instance: Any, /, *args: Any, **
 
 
 def task(kernel_class: Any = None, /, **settings: Any) -> Any:
-    """Declare a task. See docs/scheduling.md.
+    """Declare a task. See docs/guides/scheduling.md.
 
     kernel_class: what the work resembles, such as "fft". Without one, the cost is learned from runs alone.
     devices: where the body can run, of "cpu" and "gpu".

@@ -1,1 +1,1 @@
-"""Telling people and programs when findings begin and end. docs/alerts.md is the manual."""
+"""Telling people and programs when findings begin and end. docs/guides/alerts.md is the manual."""

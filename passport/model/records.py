@@ -79,7 +79,7 @@ class Bandwidths(Record):
 
 
 class Reading(NamedTuple):
-    """A counter of a device, or the result of a test that is no cell. docs/sql.md lists them."""
+    """A counter of a device, or the result of a test that is no cell. docs/reference/sql.md lists them."""
 
     reading: str
     value: float

@@ -1,4 +1,4 @@
-"""The planner's numbers, with their reasons. docs/planner.md says what each mechanism gains."""
+"""The planner's numbers, with their reasons. docs/reference/planner.md says what each mechanism gains."""
 
 from dataclasses import dataclass
 

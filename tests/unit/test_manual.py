@@ -28,14 +28,14 @@ def test_every_command_has_an_example_that_parses():
 
 
 def test_every_column_is_documented(store):
-    text = (ROOT / "docs/sql.md").read_text()
+    text = (ROOT / "docs/reference/sql.md").read_text()
     columns = {name for view in PUBLIC_VIEWS for name in store.sql(f"FROM {view}").column_names}
     assert columns - set(re.findall(r"`(\w+)`", text)) == set()
 
 
 def test_the_recipes_run(tmp_path):
     store = Store(shutil.copytree(ROOT / "tests/stores/format-1/store", tmp_path / "store"))
-    driver, slowest, _ = (store.rows(query)[1] for query in blocks("sql", [ROOT / "docs/sql.md"]))
+    driver, slowest, _ = (store.rows(query)[1] for query in blocks("sql", [ROOT / "docs/reference/sql.md"]))
     assert driver == [("1", "2", "fft", 2.0)] and slowest[0][2] == "c"
 
 
