@@ -1,4 +1,7 @@
-"""How far a function's real time lies from its class's curve. All values are natural logarithms."""
+"""Learns how a function's real time differs from the passport's latency for its kernel class.
+
+Values are natural logarithms of ratios. A residual is the log of measured time over expected time.
+"""
 
 import math
 from bisect import bisect_left, insort
@@ -7,18 +10,18 @@ from dataclasses import dataclass, field
 
 from passport.model.classes import size_class
 
-DEADBAND = math.log(1.3)  # within it, a residual is noise
+DEADBAND = math.log(1.3)  # a smaller residual counts as noise
 _MEMORY = 10  # runs that an estimate averages over
 _STREAK = 3
 
 
 @dataclass(order=True)
 class Point:
-    """One size class of one function on one model of device."""
+    """The correction learned for one function, at one size class, on one model of device."""
 
     log_size: float
     value: float = field(default=0.0, compare=False)
-    runs: int = field(default=0, compare=False)  # 0: only cold runs so far, so the value is a guess
+    runs: int = field(default=0, compare=False)  # 0 while only warm-up runs were seen: a guess
     output_bytes: float = field(default=0.0, compare=False)
     unsaved_runs: int = field(default=0, compare=False)
     unsaved_s: float = field(default=0.0, compare=False)
@@ -32,7 +35,7 @@ class Point:
 
 
 class Correction:
-    """A scale and a slope against size: a broken line through the size classes seen so far."""
+    """The correction at any size: interpolated between the points seen so far, extrapolated beyond them."""
 
     def __init__(self, default_slope: float) -> None:
         self._default_slope = default_slope
@@ -60,13 +63,16 @@ class Correction:
 
 
 class Health:
-    """One function's pace on one device. Three surprises in a row set it, and one normal run clears it."""
+    """One function's pace on one device: how much slower or faster than expected it runs just now.
+
+    Three unexpected times in a row, all slow or all fast, set the pace. One normal run clears it.
+    """
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_STREAK)
         self.pace = 0.0
         self.slow_runs = 0  # in a row
-        self.last_run = self.slow_since = 0  # in a count of runs that all devices share
+        self.last_run = self.slow_since = 0  # run numbers, counted across all devices
 
     def observe(self, residual: float, run: int) -> None:
         self._recent.append(residual)
