@@ -1,4 +1,13 @@
-"""A task's time on every device at once: the passport's curve, what the function took before, and copies."""
+"""Estimates a task's time on every device at once.
+
+Compute time is the passport's latency for the task's kernel class, multiplied by three learned factors:
+
+* the correction, for the function on one model of device;
+* the offset, for a lasting difference between one device and the rest of its model;
+* the pace, for how the function has been running on that device in its last few runs.
+
+The factors are kept as natural logarithms. The time to copy inputs and results is estimated apart.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,37 +26,37 @@ from passport.model.classes import CLASSES, size_class
 Vector = NDArray[np.float64]
 
 _STORING_BYTES_PER_S = 5e9  # into the object store
-_REUSE = 8  # tasks assumed to share the cost of moving an input that several read
-_MOST_NODES = 4  # looked at, of those that have an input or that suit a reader
+_REUSE = 8  # an input that several tasks read moves only once; this many are assumed to share the cost
+_MOST_NODES = 4  # limits the search among nodes that hold an input, or that suit a result's reader
 _CALL_S = {"cpu": 5e-6, "gpu": 150e-6}  # Python's own time around a kernel, and a GPU's launch and wait
 _UNKNOWN_S = {"cpu": 10e-3, "gpu": 2.5e-3}  # a function with no class, until it has run once
 _WARM_UP_S = {"cpu": 0.5, "gpu": 10.0}  # what imports and compilation may add to a lane's first run
 _TELLING_S = 2e-3  # a shorter task says more about the operating system than about the device
-_LAGGING = 5  # runs in a row
-_STALE = 0.1  # estimates are made anew once they have moved this far
+_LAGGING = 5  # slow runs in a row before a device is suspected
+_STALE = 0.1  # cached estimates are dropped once the log of a learned factor has moved this far
 
 
 class Route(NamedTuple):
     """A value that crosses the network, unless the task runs on the node that has it or needs it."""
 
-    hub: str  # that node. Empty if there are several
-    outward: bool  # from the hub: an input
+    hub: str  # the node that has or needs the value. Empty if several nodes have it
+    outward: bool  # True for an input, which leaves the hub; False for a result, which goes there
     seconds: Vector  # by device
     hub_s: float  # for how long it keeps the hub's own link busy
 
 
 class Estimate(NamedTuple):
-    """One entry per device."""
+    """What one task is expected to cost. Each vector has an entry per device."""
 
     passport_s: Vector  # the class's kernel alone
     compute_s: Vector
     copy_s: Vector  # of its inputs, and of a result that no task waits for
-    onward_s: Vector  # what its reader loses because the result is made there
+    onward_s: Vector  # time lost by the next task, which reads the result, if it is made on this device
     timed: NDArray[np.bool_]  # the function has run at this size on that model
-    output_bytes: float  # the same for all
+    output_bytes: float  # the result's expected size, on any device
     routes: list[Route]
     return_s: Vector  # the part of `copy_s` that takes the result to the caller's node, and holds no lane
-    upfront_s: Vector  # what the first reader of shared inputs waits beyond its share
+    upfront_s: Vector  # the first task to read a shared input waits for the whole copy: this much more
 
 
 class Function:
@@ -56,10 +65,10 @@ class Function:
     def __init__(self) -> None:
         self.corrections: dict[str, Correction] = {}  # by model
         self.offsets: dict[int, float] = {}  # by device: for unlike devices that share a model's name
-        # By device. A function's time may depend on its data, so its pace says nothing about other functions.
+        # By device. Not shared between functions: one may be slow because of its data, not its device.
         self.health: dict[int, Health] = {}
-        self.offset_vector: Vector = np.zeros(0)  # offset and pace, as estimates last took them
-        self.moved = 0.0  # since `version` last went up
+        self.offset_vector: Vector = np.zeros(0)  # offset plus pace by device, cached for estimates
+        self.moved = 0.0  # how far the correction has changed since `version` last went up
         self.version = 0
 
     def pace(self, index: int) -> float:
@@ -107,7 +116,7 @@ class Estimator:
             function.offset_vector = np.zeros(0)
             if replaced or (measured and kernel_class):
                 function.offsets.pop(index, None)
-            if measured and kernel_class:  # it corrected a guess
+            if measured and kernel_class:  # the correction was relative to the guess that is now replaced
                 function.corrections.pop(profile.device_model, None)
         self._passport_s.cache_clear()
         self._columns = None
@@ -169,7 +178,7 @@ class Estimator:
         )
 
     def _route(self, source: Source, columns: "_Columns") -> Route:
-        """Ray fetches it from any node that has it."""
+        """An input's way over the network. Ray may fetch it from any holder, so their times are averaged."""
         holders, sharers = sorted(source.nodes)[:_MOST_NODES], _REUSE if source.reused else 1
         seconds = self.network.seconds(holders[0], source.size_bytes, True)
         for node in holders[1:]:
@@ -184,7 +193,10 @@ class Estimator:
         )
 
     def _onward_s(self, reader: Work, size_bytes: float, columns: "_Columns") -> Vector:
-        """The reader either runs where the result lies, or has it moved: whichever is quicker."""
+        """For each device that might make a result: the time its reader loses, against its best case.
+
+        The reader either runs where the result lies, or has it moved, whichever is quicker.
+        """
         able = columns.among(reader.devices)
         if reader.forced:
             able &= columns.among([reader.forced])
@@ -204,7 +216,10 @@ class Estimator:
     def observe(
         self, work: Work, index: int, seconds: float, runs: int, cold: bool, output_bytes: float
     ) -> None:
-        """Learn from `runs` tasks that computed for `seconds` each. `cold`: a lane's first of a sort."""
+        """Learn from `runs` tasks that computed for `seconds` each.
+
+        `cold` marks a lane's first run of such a task, which may include imports and compilation.
+        """
         profile, function, size = self.profiles[index], self.function(work), _size(work)
         base_s = self._latency_s(profile, work.kernel_class, work.dtype, size, work.cores)
         base_s += _CALL_S[profile.device_kind]
@@ -212,7 +227,7 @@ class Estimator:
         point = correction.by_class.get(size_class(size))
         offset, pace = function.offsets.get(index, 0.0), function.pace(index)
         if point is None or not point.runs:
-            if cold:  # an upper bound: believed only as far as warming up cannot explain it
+            if cold:  # count only the excess that warming up cannot explain
                 expected_s = float(self.estimate(work).compute_s[index])
                 seconds = max(seconds - _WARM_UP_S[profile.device_kind], min(seconds, expected_s))
             point = point or correction.add(size, Point(math.log(size)))
@@ -232,7 +247,7 @@ class Estimator:
                 function.moved += point.value - before
                 self._shift(function, index, 0.05 * max(-1.0, min(residual - pace, 1.0)))
             point.output_bytes += (output_bytes - point.output_bytes) / 4
-        if not cold and not (work.kernel_class and profile.is_guessed):  # a passport would undo it
+        if not cold and not (work.kernel_class and profile.is_guessed):  # a guess is not worth storing
             point.unsaved_runs += runs
             point.unsaved_s += runs * seconds
         if abs(function.moved) > _STALE:
@@ -240,7 +255,7 @@ class Estimator:
             function.version += 1
 
     def laggards(self) -> dict[int, float]:
-        """Where a function keeps running long while it is as quick as ever elsewhere, and by how much."""
+        """Devices on which a function keeps running slowly while it is normal elsewhere, and the factor."""
         found = {}
         for function, index in list(self._lagging):
             health = function.health.get(index)
@@ -345,7 +360,7 @@ def _size(work: Work) -> float:
 
 
 class _Columns:
-    """The profiles' facts as vectors."""
+    """The profiles' fields as vectors with an entry per device, so that NumPy can estimate all at once."""
 
     def __init__(self, profiles: list[Profile]) -> None:
         self.models = {profile.device_model: profile.device_kind for profile in profiles}
