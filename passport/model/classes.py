@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from passport.model.errors import UsageError, unknown
+from passport.model.units import format_size
 
 # Bytes per real element in memory. TF32 is stored as float32 and rounded by the matrix units.
 ITEM_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "tf32": 4}
@@ -32,7 +33,7 @@ class Problem(NamedTuple):
         return self.m is None or self == make_problem(self.kernel_class, self.op, self.dtype, self.size)
 
     def __str__(self) -> str:
-        shape = self.size if self.m is None else f"{self.m}x{self.k}x{self.n}"
+        shape = format_size(self.size) if self.m is None else f"{self.m}x{self.k}x{self.n}"
         return f"{self.op} {self.dtype} {shape}"
 
 
@@ -95,9 +96,11 @@ def class_key(name: str) -> str:
 
 
 def find_class(name: str) -> KernelClass:
-    if class_key(name) not in CLASSES:
+    """By its own name, or by that of one of its ops: `gemm` finds `dense_linear`."""
+    named = {op: entry for entry in CLASSES.values() for op in entry.ops} | CLASSES
+    if class_key(name) not in named:
         raise unknown("class", name, CLASSES)
-    return CLASSES[class_key(name)]
+    return named[class_key(name)]
 
 
 def find_dtype(name: str) -> str:
