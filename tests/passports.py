@@ -69,6 +69,21 @@ def record(store, nodes, whole=True, registry=None):
     return registry.close(sweep.sweep_id)[0]
 
 
+def record_bench(store, seconds, function="work.step", **named):
+    """One bench. `seconds` maps a node to the time on its CPU, or to a status. `named` are other columns."""
+
+    def row(node, given):
+        who = {"node": node, "device_id": f"{node}/cpu", "device_kind": "cpu", "device_model": "m"}
+        what = {"function": function, "code_hash": "c", "revision": "r1", "dtype": "float32", "threads": 1}
+        what |= {"arguments": "float32[8]", "arguments_hash": "a", "shared": False, "output_bytes": 0}
+        if isinstance(given, str):
+            return who | what | {"status": given, "reason": "made up"} | named
+        times = {"latency_s": given, "round_trip_s": given, "spread_s": 0, "samples": 5}
+        return who | what | {"status": "ok"} | times | named
+
+    return Registry(store).record_bench([row(*each) for each in seconds.items()])
+
+
 def built_once(fill):
     """`fill(store)` runs once. Each call then copies what it made, as every sweep takes a second."""
 

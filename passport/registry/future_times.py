@@ -32,6 +32,7 @@ _TIMES = """
     UNION ALL SELECT NULL, recorded_at FROM stored_verdicts
     UNION ALL SELECT NULL, recorded_at FROM stored_findings
     UNION ALL SELECT NULL, recorded_at FROM stored_task_runs
+    UNION ALL SELECT NULL, recorded_at FROM stored_benches
     UNION ALL SELECT NULL, measured_at FROM landmarks
 """
 

@@ -12,7 +12,7 @@ from passport.drift.evidence import evidence
 from passport.drift.signals import CELL, Signal, read_signals
 from passport.drift.verdict import Alarm, Finding, Standing, Verdict, judge, with_alarms
 from passport.model.outcome import Outcome
-from passport.registry import examination_alarms, link_alarms, reading_alarms, soak_alarms
+from passport.registry import bench_alarms, examination_alarms, link_alarms, reading_alarms, soak_alarms
 from passport.registry.baselines import structured
 from passport.store.database import Database, named_query
 from passport.store.store import records_of
@@ -44,7 +44,7 @@ def judge_store(database: Database, tracks: Any, now: datetime) -> Judgement:
     earlier = "SELECT epoch(min(since)), median(ratio) FROM drift WHERE kind = 'fleet' GROUP BY found_at"
     verdicts = judge(devices, signals, database.run(earlier).fetchall())
     alarms, causes = dict[str, list[Alarm]](), dict[int, str | None]()
-    for source in (examination_alarms, reading_alarms, link_alarms, soak_alarms):
+    for source in (examination_alarms, reading_alarms, link_alarms, soak_alarms, bench_alarms):
         for alarm in source.alarms(database):
             alarms.setdefault(alarm.device_id, []).append(alarm)
     for index, device in enumerate(devices):

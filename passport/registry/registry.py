@@ -24,6 +24,7 @@ _LATEST = """
         UNION ALL SELECT recorded_at FROM stored_verdicts
         UNION ALL SELECT recorded_at FROM stored_findings
         UNION ALL SELECT recorded_at FROM stored_task_runs
+        UNION ALL SELECT recorded_at FROM stored_benches
         UNION ALL SELECT measured_at FROM landmarks
     )
 """
@@ -162,6 +163,14 @@ class Registry:
         self._append(task_runs=rows)
         if len(Listing.take(self.store.folder).tail("task_runs")) > 64:
             self.judge()
+
+    def record_bench(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Keep one bench's results. Returns those that were slow, as in queries/slow_benches.sql."""
+        self.settle()
+        self._append(benches=rows)
+        at = self._latest
+        self.judge()
+        return [row for row in self.store.named_records("slow_benches") if row["last_at"] == at]
 
     def now(self) -> datetime:
         """Never earlier than anything stored, so a clock set back cannot reorder history."""

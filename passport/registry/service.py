@@ -49,6 +49,9 @@ class StoreService:
     def record_runs(self, rows: list[dict[str, Any]]) -> None:
         self._registry.record_runs(rows)
 
+    def record_bench(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return self._registry.record_bench(rows)
+
     def read(self, method: str, arguments: Sequence[Any]) -> Any:
         """Any of the Store's reading methods."""
         return getattr(self._registry.store, method)(*arguments)

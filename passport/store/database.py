@@ -48,6 +48,8 @@ PUBLIC_VIEWS = (
     "soak_results",
     "sweeps",
     "task_runs",
+    "benches",
+    "latest_benches",
     "classes",
 )
 _HERE = Path(__file__).parent
@@ -227,7 +229,7 @@ class Database:
             files = [self.scan([listing.name_of(table, stem)]) for stem in listing.baselines]
             return " UNION ALL BY NAME ".join([f"FROM {table}_schema", *files])
         parts = [self.scan(listing.name_of(table, stem) for stem in stems)] if stems else []
-        if small and listing.summary:
+        if table in listing.summed:
             parts.append(f"FROM summed_{table}")
         if key == "sweeps" and self._incoming(small):
             parts.append(f"FROM incoming_{table}")

@@ -24,7 +24,7 @@ BATCH_TABLES = ("measurements", "passports", "sweeps")  # in the order of publis
 SIDE_TABLES = ("readings", "soaks", "links")  # a batch has a file of each only if it has such rows
 # The views whose rows a summary holds, and the tables that they are made of.
 DIGESTS = {"cells": "measurements", "landmarks": "passports"} | {f"recent_{t}": t for t in SIDE_TABLES}
-LOGS = ("task_runs", "verdicts", "findings")
+LOGS = ("task_runs", "benches", "verdicts", "findings")
 SMALL_TABLES = ("sweeps", *LOGS)  # a summary holds these whole
 BASELINES = "baselines"
 SPARES = "spares"  # a second copy of each file of verdicts, as a lost one could lift a quarantine
@@ -91,6 +91,7 @@ class Listing(NamedTuple):
     uncovered: dict[str, list[str]] | None = None  # the stems that it does not account for
     baselines: tuple[str, ...] = ()  # their stems
     only_spare: frozenset[str] = frozenset()  # the stems of verdicts whose own file is gone
+    summed: frozenset[str] = frozenset()  # the small tables that the summary has rows of
 
     def name_of(self, table: str, stem: str) -> str:
         spare = table == "verdicts" and stem in self.only_spare
@@ -121,7 +122,8 @@ class Listing(NamedTuple):
         # Once a file has been removed, the summary tells of rows that are no longer there.
         whole = all(len(files[t]) == len(covered[t]) + len(uncovered[t]) for t in SMALL_TABLES)
         if whole and manifest.edition == edition():
-            return listing._replace(summary=manifest.home, uncovered=uncovered)
+            summed = frozenset(filter(covered.get, covered))
+            return listing._replace(summary=manifest.home, uncovered=uncovered, summed=summed)
         return listing
 
 
@@ -151,6 +153,7 @@ def newest_manifest(folder: Folder) -> Manifest | None:
         (path,) = folder.local([f"summary/{name}/{MANIFEST}"])
         try:
             found = json.loads(Path(path).read_bytes())
+            found = {"benches": []} | found  # a summary may be older than that table
             covered = {table: set(found[table]) for table in SMALL_TABLES}
             return Manifest(f"summary/{name}", covered, found.get("edition"), found.get(BASELINES, []))
         except (FileNotFoundError, NotADirectoryError):  # being written, or being replaced

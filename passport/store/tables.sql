@@ -40,6 +40,16 @@ CREATE TABLE task_runs_schema (
     runs BIGINT, size DOUBLE, mean_s DOUBLE, correction DOUBLE, output_bytes DOUBLE
 );
 
+CREATE TABLE benches_schema (
+    recorded_at TIMESTAMPTZ, node VARCHAR, instance_type VARCHAR,
+    device_id VARCHAR, device_kind VARCHAR, device_model VARCHAR,
+    function VARCHAR, code_hash VARCHAR, revision VARCHAR, arguments VARCHAR, arguments_hash VARCHAR,
+    kernel_class VARCHAR, dtype VARCHAR, size DOUBLE, threads INTEGER,
+    status VARCHAR, reason VARCHAR,
+    latency_s DOUBLE, round_trip_s DOUBLE, spread_s DOUBLE, samples INTEGER, shared BOOLEAN,
+    runs_per_s DOUBLE, output_bytes DOUBLE
+);
+
 CREATE TABLE verdicts_schema (
     recorded_at TIMESTAMPTZ, device_id VARCHAR, node VARCHAR, action VARCHAR, state VARCHAR, reason VARCHAR
 );

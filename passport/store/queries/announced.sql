@@ -4,7 +4,7 @@ WITH changes AS (
     FROM states WHERE (state = 'quarantined') <> coalesce(previous = 'quarantined', false)
 ),
 episodes AS (
-    SELECT device_id, kind, kernel_class, since, ratio, cause, kind <> 'speedup' AS alarm, found_at, resolved_at
+    SELECT device_id, kind, kernel_class, since, ratio, cause, kind NOT IN ('speedup', 'bench') AS alarm, found_at, resolved_at
     FROM drift
     -- Two registries may find the same at once.
     QUALIFY found_at >= coalesce(max(coalesce(resolved_at, 'infinity')) OVER (

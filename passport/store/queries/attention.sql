@@ -2,7 +2,7 @@
 WITH listed AS (
     SELECT
         node, device_id, state, kind, kernel_class, since, ratio, cause, evidence, active, resolved_at,
-        active AND kind <> 'speedup' AS alarm
+        active AND kind NOT IN ('speedup', 'bench') AS alarm
     FROM drift JOIN (SELECT device_id, state FROM standing) USING (device_id)
     WHERE active OR $1 OR epoch(now()) - epoch(resolved_at) < 30 * 86400
 ),

@@ -1,0 +1,14 @@
+-- The benches that a Fleet starts from. After a week, one gives way to what tasks took since.
+SELECT
+    device_id, device_model, function, code_hash, kernel_class, dtype, size, threads, latency_s, output_bytes
+FROM stored_benches AS b
+WHERE latency_s IS NOT NULL AND (
+    epoch(now()) - epoch(recorded_at) < 7 * 86400 OR NOT EXISTS (
+        FROM stored_task_runs AS t
+        WHERE t.code_hash = b.code_hash AND t.device_model = b.device_model AND t.recorded_at > b.recorded_at
+    )
+)
+QUALIFY 1 = row_number() OVER (
+    PARTITION BY device_id, function, code_hash, kernel_class, dtype, size, threads ORDER BY shared, recorded_at DESC
+)
+ORDER BY recorded_at DESC, device_id
