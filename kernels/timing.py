@@ -1,4 +1,7 @@
-"""Sampling latencies: in interleaved rounds, so that a passing disturbance is spread over all cells."""
+"""Sampling latencies. Cells take turns in rounds, so that a brief disturbance is spread over all of them.
+
+A cell is one kernel on one problem. A turn gives it one sample, or a few if its runs are short.
+"""
 
 import math
 import statistics
@@ -32,7 +35,7 @@ class Series:
     threads: int = 0
     samples: list[float] = field(default_factory=list)  # clean, or not judged yet
     disturbed: list[float] = field(default_factory=list)
-    turns: int = 0  # that gave `samples`
+    turns: int = 0  # how many turns gave `samples`
     error: Exception | None = None
     cost_s: float = 0.0  # of its last turn
     _repeats: int = 0  # 0 until calibrated
@@ -69,8 +72,9 @@ class Series:
 
     @property
     def is_tight(self) -> bool:
+        """Whether the median is known well enough to stop sampling."""
         count = len(self.samples)
-        # For normal noise the median's standard error is 1.86 half-ranges over the root of the count.
+        # For normal noise, the median's standard error is 1.86 * spread / sqrt(count).
         return count >= _TIGHT_SAMPLES and 1.86 * self.spread_s / math.sqrt(count) <= _TIGHT * self.median_s
 
     def take_turn(self) -> None:
@@ -94,8 +98,8 @@ class Series:
 class Sampler:
     """Gives the cells of one device their turns, and sets aside the samples that were disturbed.
 
-    Turns are judged in stretches. The neighbours of a disturbed stretch are set aside with it: the rival
-    came or went in them, and hides in their average.
+    Contention is known only as an average over a stretch of time. So the stretches before and after a
+    disturbed one are set aside too: the other process may have run for a small part of them.
     """
 
     def __init__(self, contention: Contention, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -108,7 +112,7 @@ class Sampler:
         self._looked_at = 0.0
 
     def sample(self, cells: Sequence[Series], budget_s: float) -> Iterator[tuple[float, Series]]:
-        """Take MIN_ROUNDS turns of each new cell, then more of the loose ones for `budget_s`.
+        """Take MIN_ROUNDS turns of each new cell, then more of the imprecise ones for `budget_s`.
 
         Before each turn it yields the share that is done and the cell, so that a crash can be blamed on it.
         """
@@ -163,7 +167,7 @@ class Sampler:
 
 
 def _next_round(cells: Sequence[Series]) -> list[tuple[Series, int]]:
-    """The cells that want a turn, each with how many share the time left. The doubtful have first claim."""
+    """The cells that need a turn, each with how many cells share the time left. Doubtful ones go first."""
     loose = [cell for cell in cells if not cell.error and cell.turns < MAX_ROUNDS and not cell.is_tight]
     doubtful: list[Series] = []
     others: list[Series] = []
@@ -189,7 +193,7 @@ def wall_time(run: Callable[[], object], repeats: int) -> float:
 
 
 def wait_until_quiet(patience_s: float = 0.5) -> None:
-    """Until this process's other threads have stopped spinning."""
+    """Wait until this process's other threads have stopped spinning."""
     give_up = time.monotonic() + patience_s
     while time.monotonic() < give_up:
         used_s = time.process_time()
@@ -199,7 +203,7 @@ def wait_until_quiet(patience_s: float = 0.5) -> None:
 
 
 def _runnable_threads() -> int:
-    """On Linux, this one included. A thread that others keep off its core uses no time, and yet spins."""
+    """Linux only; includes this thread. It also finds a spinning thread that gets no CPU time."""
     count = 0
     for path in Path("/proc/self/task").glob("*/stat"):
         with suppress(OSError):  # it has ended
