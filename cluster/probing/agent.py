@@ -34,15 +34,15 @@ class Order:
     node: Node
     device_ids: tuple[str, ...]
     panel: Panel
-    roll_call: bool  # the other devices are to be listed as present
+    roll_call: bool  # also list the devices that are not measured, to show that they are present
     limit_s: float
     caller: tuple[str, int]  # host and process: it may hold an idle context on a GPU
-    hidden: tuple[DeviceReport, ...]  # of GPUs that it could not describe
+    hidden: tuple[DeviceReport, ...]  # reports for GPUs that the node could not describe
     probers: dict[Place, Remote]  # that the caller has started already
 
     @property
     def reservation_names(self) -> list[str]:
-        """Known to the caller, which releases them should the agent not live to."""
+        """The caller knows these names too, so that it can release the reservations if the agent dies."""
         count = 1 + len(self.node.gpu_tokens)
         return [f"passport-sweep-{self.sweep_id}-{self.node.ray_node_id}-{n}" for n in range(count)]
 
@@ -57,7 +57,7 @@ class Agent(LinkEnd):
     def __init__(self) -> None:
         reveal_gpus()
         self._progress = 0.0, "reserving devices"
-        # By sweep and device: what stands if the caller can wait no longer.
+        # By sweep and device: the results so far, which are stored if the deadline passes.
         self._reports: dict[str, dict[str, DeviceReport]] = {}
         self._probers: dict[Remote, Any] = {}  # with an answer that comes once each has started
         self._is_abandoned = False
@@ -88,7 +88,7 @@ class Agent(LinkEnd):
             prober.kill()
 
     def stop_soak(self) -> bool:
-        """Whether it was soaking. Then its passport comes within seconds."""
+        """Returns whether a soak was running. If so, the node's passport follows within seconds."""
         if not (self._stages and self._stages.is_soaking):
             return False
         self._stages.stop_soak()
@@ -123,7 +123,7 @@ class Agent(LinkEnd):
     def _reserve(
         self, devices: list[Device], stack: ExitStack
     ) -> tuple[dict[str, _Held], dict[str, tuple[Status, str]]]:
-        """The probers by device, and for each kind of device why some have none."""
+        """Returns the prober of each reserved device, and by kind of device why the others have none."""
         order, node = self._order, self._order.node
         cpu = next((device for device in devices if device.cores), None)
         wishes: list[dict[str, float]] = [{"CPU": cpu.cores}] if cpu and cpu.cores else []
