@@ -44,7 +44,7 @@ _DYING_S, _STOPPING_S = 1, 10
 _REPORTING_S = 4  # kept back from the nodes' time, for pushing their passports
 _SAVING_SHARE = 0.25  # in this last part of their time, the nodes are asked for what they have so far
 
-# `passport watch` tells this from a device that Ray has given away by the word "outside".
+# Keep the word "outside": by it, `passport watch` tells this case from a device that Ray has given away.
 DISTURBED = "every cell was disturbed by work outside the sweep; sweep again when the device is idle"
 
 
@@ -80,7 +80,7 @@ def run_sweep(
     progress: OnProgress | None = None,
     max_age_s: float | None = None,
 ) -> SweepResult:
-    """With `max_age_s`, only of stale devices."""
+    """With `max_age_s`, devices whose passport is still valid and no older than that are skipped."""
     with ExitStack() as stack:
         run = _Sweep(registry, panel, progress, stack)
         registry.send("warm_up")
@@ -102,9 +102,10 @@ def probe_nodes(
     witnesses: Collection[Node] = (),
     stop: threading.Event | None = None,
 ) -> SweepResult:
-    """A sweep, by default a quick one, of nodes that have described themselves, less the `spared` devices.
+    """Sweep nodes that are already described, skipping the `spared` devices. The default panel is quick.
 
-    `witnesses` are measured only along with a suspect: they tell whether the whole fleet has changed.
+    `witnesses` are other nodes. If a device seems slow, they are measured too, to show whether the whole
+    fleet has changed.
     `stop` interrupts it.
     """
     with ExitStack() as stack:
@@ -251,7 +252,7 @@ class _Sweep:
         return SweepResult(**dict(closed), store_host=host, store_path=path)
 
     def _link(self, nodes: list[Node]) -> None:
-        """After the devices, whose probes would take the cores that a fast link needs."""
+        """Measure the links. This follows the probes, which would take the cores that a fast link needs."""
         if nodes and (bare := deviceless.deviceless_nodes()):
             asked = {id_: self._crew.agent(id_).send("describe", node) for id_, node in bare.items()}
             limit_s = min(deviceless.DESCRIBE_S, max(self._end - time.monotonic(), 0) / 2)
@@ -260,7 +261,7 @@ class _Sweep:
             self._registry.ask("add_links", self._sweep_id, links)
 
     def standing(self, nodes: list[Node], max_age_s: float) -> set[str]:
-        """The devices whose passport still stands."""
+        """The devices whose stored passport is still valid and recent, so that they need no probe."""
         asked = {
             n.ray_node_id: self._crew.agent(n.ray_node_id).send("fingerprints", n, self._panel) for n in nodes
         }
@@ -324,7 +325,7 @@ class _Sweep:
             raise
 
     def _stop_soaks(self, running: dict[Any, Node]) -> None:
-        """So that their samples are stored."""
+        """End the soaks in good order, so that their samples are stored."""
         asked = {
             node.ray_node_id: self._crew.agent(node.ray_node_id).send("stop_soak")
             for node in running.values()
@@ -381,7 +382,7 @@ class _Sweep:
             self._progress(passport.node, 1, troubles[0].status if troubles else "done")
 
     def _give_up(self, node: Node, error: PassportError) -> None:
-        """Write the passport that a node could not, from what it had told so far."""
+        """Store a passport for a node that did not finish, from what it had reported so far."""
         self._crew.dismiss(node.ray_node_id)
         status: Status = "timeout" if isinstance(error, NoAnswerError) else "failed"
         reason, present = str(error), True
@@ -404,7 +405,7 @@ class _Sweep:
 
 
 def _responds(node_id: str) -> bool:
-    """Ray takes 15 s to mark a node dead."""
+    """Whether the node runs a trivial task. Ray itself takes 15 s to mark a node dead."""
     options: dict[str, Any] = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": on_node(node_id)}
     require_connection()
     echo = ray.remote(**options)(lambda: True)
