@@ -1,4 +1,4 @@
-"""Taking a node's probers through their steps: together, wherever that disturbs no timing."""
+"""Running a node's probers step by step. They run at the same time wherever that disturbs no timing."""
 
 import math
 import os
@@ -25,10 +25,10 @@ _SOFT_LIMIT = 0.85  # a slow device stops by itself at this share of its time, a
 class Probing:
     device: Device
     prober: Remote
-    started: Any  # an answer that comes once its process has
-    step: Progress | None = None  # its next one
+    started: Any  # an ObjectRef that is ready once the prober's process has started
+    step: Progress | None = None  # the next step
     interim: DeviceReport | None = None
-    report: DeviceReport | None = None  # once it has ended
+    report: DeviceReport | None = None  # set when the probe has ended
 
     @property
     def stage(self) -> Stage:
@@ -57,7 +57,7 @@ class Stages:
         self.is_soaking = False
 
     def run(self, probings: Sequence[Probing], most_at_once: int) -> None:
-        """They begin in their order."""
+        """Run all probes to their end. They begin in the order given."""
         self._gpus = sum(each.device.device_kind == "gpu" for each in probings)
         with ThreadPoolExecutor(max(len(probings), 1)) as threads:
             while left := [each for each in probings if not each.report and each.stage != Stage.SOAKING]:
@@ -65,7 +65,7 @@ class Stages:
                 stage = min(each.stage for each in under_way)
                 now = [each for each in under_way if each.stage == stage]
                 now = now[:1] if stage == Stage.TIMING_HOST else now
-                # Should they hang, the others must have time left.
+                # They get only a share of the time, so that a hang leaves some for the others.
                 share = 1 if len(left) == 1 else min(len(now) / len(left), 0.5)
                 list(threads.map(self._take_turn, now, repeat(share)))
             self._end = self._soft_end = time.monotonic() + self._panel.soak_s + SOAK_SLACK_S
@@ -73,7 +73,7 @@ class Stages:
             list(threads.map(self._take_turn, [each for each in probings if not each.report], repeat(1)))
 
     def stop_soak(self) -> None:
-        """Each device reports what it has."""
+        """End the soak early. Each device then reports its samples so far."""
         self._soft_end = -math.inf
 
     def _take_turn(self, probing: Probing, share: float) -> None:
@@ -93,7 +93,7 @@ class Stages:
         return self._on_step(probing)
 
     def _advance(self, probing: Probing, share: float) -> None:
-        """To the end of its stage."""
+        """Run the probe's steps until its present stage ends."""
         began, stage, ask = time.monotonic(), probing.stage, probing.prober.ask
 
         def left_s(until: float) -> float:
