@@ -15,11 +15,11 @@ from passport.kernels.soak_report import soak_steps
 from passport.model.panel import Panel
 from passport.model.records import Device, DeviceReport
 
-type Place = int | None  # of a GPU among its node's, or None for the CPU
+type Place = int | None  # a GPU's index on its node, or None for the CPU
 
 
 def start_prober(node_id: str, place: Place, cores: int) -> Remote:
-    """It takes no resources, so that it can start before its device is reserved."""
+    """The actor takes no resources, so that it can start before its device is reserved."""
     threads = cores if place is None else 1  # for users' kernels, as Ray would set it
     return Remote(DeviceProber, place, where=node_id, environment={"OMP_NUM_THREADS": str(threads)})
 
@@ -43,13 +43,13 @@ class DeviceProber:
         excused: Collection[int],
         agent_pid: int,
     ) -> None:
-        """`gpu_count` is that of the node's GPUs in this sweep."""
+        """`gpu_count` is how many of the node's GPUs this sweep measures."""
         os.environ[AGENT_PID_VARIABLE] = str(agent_pid)
         self._prober: Prober | None = Prober(device, panel, 0, host_cores, excused)
         self._steps = self._measure_and_soak(device, panel, soak_threads(host_cores, gpu_count), excused)
 
     def advance(self, limit_s: float) -> Progress | DeviceReport:
-        """One step. It is to end within the limit."""
+        """Run the next step, which should end within `limit_s`. The last step returns the report."""
         self._limit_s = limit_s
         if self._prober:
             self._prober.allow(limit_s)
@@ -62,7 +62,7 @@ class DeviceProber:
         self, device: Device, panel: Panel, threads: int, excused: Collection[int]
     ) -> Generator[Progress, None, DeviceReport]:
         report = yield from self._measure(device, panel, excused)
-        self._prober = None  # with its buffers
+        self._prober = None  # frees its buffers
         if not panel.soak_s or report.status != "ok":
             return report
         return (yield from soak_steps(report, panel.soak_s, threads, lambda: self._limit_s <= 0))
