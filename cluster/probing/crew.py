@@ -20,7 +20,7 @@ class Crew:
         return self.agents[node_id]
 
     def start_probers(self, ray_node: dict[str, Any]) -> None:
-        """For all of a node's devices. Its agent would start them only seconds later, once it runs."""
+        """Start a prober for each of a node's devices. The node's agent could do so only seconds later."""
         node_id, resources = ray_node["NodeID"], ray_node["Resources"]
         cores = math.ceil(resources.get("CPU", 0))
         places = [*range(int(resources.get("GPU", 0))), *[None] * bool(cores)]
@@ -28,7 +28,7 @@ class Crew:
         self._probers[node_id] = list(self._unused[node_id].values())
 
     def take_probers(self, node_id: str) -> dict[Place, Remote]:
-        """Each serves once."""
+        """Hand over the node's probers and forget them: a prober can be used only once."""
         return self._unused.pop(node_id, {})
 
     def dismiss(self, node_id: str) -> None:
