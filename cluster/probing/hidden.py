@@ -9,7 +9,7 @@ from passport.model.records import DeviceReport
 
 
 def hidden_gpus(service: Any, node: Node, named: Collection[str]) -> list[DeviceReport]:
-    """A report of the hang for each. `named` are the ids that the driver did tell."""
+    """A report of the hang for each such GPU. `named` are the ids that the driver did give."""
     if not (hang := next(filter(is_hang, node.faults), None)):
         return []
     known = service.ask("apply", "passports.gpus_of_node", node.name, node.ray_node_id)
