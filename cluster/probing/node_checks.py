@@ -31,7 +31,7 @@ def check_nodes(held: Mapping[str, Collection[str]], store: Any = None) -> dict[
         for id_ in held:
             checkers[id_] = Remote(Checker, where=id_)
             stack.callback(checkers[id_].kill)
-        # Of all nodes, since a node's name and its devices' ids depend on whether it has a namesake.
+        # All nodes are described: a node's name and device ids depend on whether another has that name.
         snapshot = Snapshot(service)
         snapshot.refresh(now=True)
         if silent := [id_ for id_ in held if snapshot.nodes.get(id_, True) is None]:
@@ -72,7 +72,7 @@ class Checker:
 
     def probe(self, devices: list[Device], panel: Panel) -> list[DeviceReport]:
         def one(device: Device) -> DeviceReport:
-            # One core, as in `check`; and the driver knows a GPU without a namesake's suffix.
+            # Use one core, as `check` does. Drop any suffix from a GPU's id: the driver does not know it.
             local: dict[str, Any] = (
                 {"cores": 1} if device.cores else {"device_id": device.device_id.split(SUFFIX_MARK)[0]}
             )
