@@ -22,7 +22,7 @@ class DeviceCheck(NamedTuple):
     device_model: str
     status: str  # of the probe
     state: str
-    compared: bool  # it has a past, or peers
+    compared: bool  # there were earlier results or peers to compare it with
     ok: bool
     message: str
 
@@ -31,7 +31,7 @@ class CheckResult(NamedTuple):
     """True if nothing is wrong."""
 
     devices: list[DeviceCheck]
-    faults: list[str]  # of GPUs that cannot even be described
+    faults: list[str]  # errors of GPUs that cannot even be described
 
     @property
     def ok(self) -> bool:
@@ -50,7 +50,7 @@ def check(*, store: Any = None, address: str | None = None, soak_s: float = 0) -
 
 
 def run_check(store: Any, address: str | None, soak_s: float) -> tuple[CheckResult, Sweep]:
-    """Also gives the sweep that holds the soak."""
+    """Like `check`, but also returns the record of the sweep in which the soak is stored."""
     in_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     panel, name = with_soak(load_panel(CHECK), soak_s), host.node_name()
     found, faults, named = _held_gpus(in_ray)
@@ -148,7 +148,7 @@ def store_reports(
 
 
 def _as_known(device: Device) -> Device:
-    """This process's share of a CPU says nothing of the node's."""
+    """Clear a CPU's cores, quota and memory: this process sees only its own share of the node's."""
     unknown = dict.fromkeys(("cores", "cpu_quota", "memory_bytes") if device.cores else ())
     return device.model_copy(update=unknown)
 
