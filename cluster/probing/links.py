@@ -59,7 +59,7 @@ class _Pulled(NamedTuple):
 
 
 def with_partners(nodes: list[Node], others: list[Node], registry: Remote) -> list[Node]:
-    """Few nodes need others, so that each has a new partner in every round."""
+    """If `nodes` are few, add some of `others`, so that each node has a new partner in every round."""
     if not (others and 0 < len(nodes) <= ROUNDS):
         return nodes
     names = [node.name for node in nodes], [node.name for node in others]
@@ -113,7 +113,7 @@ def _run_round(pairs: list[Pair], free: dict[str, _End], limit_s: float) -> list
 
 
 class LinkEnd:
-    """A node's part. Its actor needs two threads: one serves the partner while the other waits for it."""
+    """One node's side of a link test. Its actor needs two threads: one to serve the partner, one to wait."""
 
     def measure_pair(self, own: _End, partner: _End, limit_s: float) -> list[Link]:
         end = time.monotonic() + limit_s - _REPLY_S
@@ -183,13 +183,13 @@ class LinkEnd:
 
 @cache
 def _network_card() -> str:
-    """The one that Ray uses."""
+    """The name of the network interface that Ray uses."""
     address, cards = ray.util.get_node_ip_address(), psutil.net_if_addrs()
     return next((name for name in cards if any(each.address == address for each in cards[name])), "")
 
 
 def _pull(sender: Remote, most_bytes: int, latency_s: float, end: float) -> _Pulled:
-    """Fetch ever more, until that takes long enough. Then repeat it: memory is slow at its first use."""
+    """Grow the transfer until it is long enough to time. Then repeat it: memory is slow at first use."""
     size, moved, speed, telling = _LEAST_BYTES, 0, None, list[float]()
     fastest = 0.0
     while not (len(telling) > 2 and _agree(telling)):
@@ -233,5 +233,5 @@ def _pull(sender: Remote, most_bytes: int, latency_s: float, end: float) -> _Pul
 
 
 def _agree(speeds: list[float]) -> bool:
-    """The first two, which are the best."""
+    """Whether the two best speeds agree. `speeds` are sorted, fastest first."""
     return len(speeds) > 1 and speeds[1] > _AGREEING * speeds[0]
