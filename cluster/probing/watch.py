@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
         return max(self.every_s, took_s / self.share)
 
     def due_at(self, last_at: float, took_s: float, place: int, count: int) -> float:
-        """For the node at that place among so many: its next slot that keeps within the share."""
+        """When node number `place` of `count` is next due: its first slot that keeps within `share`."""
         slots = min(count, _SLOTS)
         phase_s = place % slots / slots * self.every_s
         earliest = last_at + max(self.every_s / 2, took_s / self.share)
@@ -90,11 +90,11 @@ class Watcher:
             self._probe(chosen, ready, others[:2] if len(nodes) > 2 else [], now)
 
     def _spent_s(self, node: Node) -> float:
-        """In one period. Its probe and the links come out of one share."""
+        """The node's time that one period uses. Its probe and the link tests both count."""
         return self._took_s.get(node.ray_node_id, 0.0) + self._links_took_s
 
     def _measure_links(self, nodes: list[Node], now: float) -> None:
-        """Across all slots: within one, a node would meet the same few partners, or none."""
+        """Links are measured for all nodes together. One time slot would offer few partners, or none."""
         if not nodes or now < self._linked_at + self._schedule.period_s(max(map(self._spent_s, nodes))):
             return
         if (count := len(nodes) + len(deviceless_nodes())) < 2:
