@@ -11,7 +11,7 @@ from passport.cluster.runtime.reservations import NODE_ID
 from passport.model.nodes import Node
 
 WISH_PREFIX = "passport-wish-"  # reservations that only show a backlog to the autoscaler
-_IN = 1  # of Ray's label operators
+_IN = 1  # the number of Ray's label operator "in"
 
 
 class Demand(NamedTuple):
@@ -28,7 +28,7 @@ class ClusterState(NamedTuple):
 
 
 def idle_devices(node: Node, free: dict[str, float]) -> list[str]:
-    """Which GPU is free shows only on asking for one."""
+    """Devices that may be idle. Ray tells only how many GPUs are free, so one free GPU lists them all."""
     return [d.device_id for d in node.devices if free.get(d.device_kind.upper(), 0) >= (d.cores or 1)]
 
 
@@ -37,7 +37,7 @@ def read_state() -> ClusterState:
     demands = [
         _demand(entry.request, entry.count, None)
         for entry in state.pending_resource_requests
-        # One that waits within a reservation takes nothing more.
+        # A request inside a reservation needs no further resources.
         if not any("_group_" in name for name in entry.request.resources_bundle)
     ]
     for gang in state.pending_gang_resource_requests:
