@@ -16,7 +16,10 @@ def deviceless_nodes() -> dict[str, dict[str, Any]]:
 
 
 def name_deviceless(nodes: Iterable[Node], beside: Iterable[Node]) -> list[Node]:
-    """A node with devices keeps its name. One that is not among `beside` is taken to go by its host's."""
+    """Name these nodes so that none clashes with a node that has devices.
+
+    `beside` gives the names of such nodes. Any that is not in it is assumed to use its host name.
+    """
     others = {
         id_: Node(name=node["NodeManagerHostname"], ray_node_id=id_, devices=())
         for id_, node in live_nodes().items()
