@@ -45,14 +45,14 @@ def path_on_head(store: StorePath, node: dict[str, Any]) -> str | None:
 
 
 def start_head(store: StorePath) -> Remote:
-    """Should it die, Ray starts it again and repeats the calls under way, which is safe for all of them."""
+    """If the actor dies, Ray restarts it and repeats the calls under way. Each is safe to repeat."""
     node = head_node()
     retries: dict[str, Any] = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
     return Remote(_HEAD, path_on_head(store, node), where=node["NodeID"], **retries)
 
 
 def stop_head(actor: Remote) -> None:
-    """Ray's kill would leave its copies of an S3 store behind."""
+    """Let the actor clean up first. Killing it would leave its local copies of an S3 store behind."""
     try:
         with suppress(PassportError):
             actor.ask("tidy", timeout_s=_TIDYING_S)
