@@ -33,7 +33,7 @@ class Inspector:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def relay(self, message: Any) -> None:
-        """From a lane to its Fleet: a busy lane cannot answer a call, and nothing can call a Fleet."""
+        """Hold a lane's message for its Fleet. A busy lane cannot be asked, and a Fleet is no actor."""
         self._messages.put(message)
 
     def relayed(self) -> list[Any]:
@@ -60,7 +60,7 @@ class Inspector:
     def strangers(
         self, lanes: dict[str, int | None], excused: Collection[int], side_lanes: Mapping[str, int] = {}
     ) -> Strangers:
-        """For each GPU, given with our lane's process: whether anyone else holds a context there."""
+        """For each GPU, whether a foreign process has a context there. `lanes` has our process ids."""
         found: Strangers = {}
         for device_id, lane in lanes.items():
             try:
@@ -70,7 +70,7 @@ class Inspector:
                     with contextlib.suppress(psutil.Error):
                         children = [child.pid for child in psutil.Process(lane).children(recursive=True)]
                         users = gpus.processes(device_id, [*excused, *children])
-                # Counted, since in a container the driver may know the lane by another number.
+                # Compare counts, not ids: in a container, the driver may know the lane by another id.
                 found[device_id] = len(users) > ours
             except DriverHangError as error:
                 found[device_id] = error
