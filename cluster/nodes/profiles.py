@@ -17,7 +17,7 @@ def load_links(registry: Remote) -> list[Measured]:
 
 
 def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:
-    """A profile for each of the node's devices. One with no passport borrows from its like, if it has any."""
+    """A profile for each device. One without a passport borrows from others of its model and driver."""
     profiles = []
     for device in node.devices:
         profile = stored.get(device.device_id)
@@ -28,7 +28,7 @@ def live_profiles(node: Node, stored: dict[str, Profile]) -> list[Profile]:
             )
             profile = Profile(device.device_id, device.device_kind, device.device_model, lenders=lenders)
         state = profile.live_state if device.device_id in stored else "unmeasured"
-        # A node that restarts before Ray has marked it dead is its own namesake for a while.
+        # Check both ids. A restarted node gets a suffixed one until Ray marks its old self dead.
         if any(id_ in stored and stored[id_].live_state == "quarantined" for id_ in node.ids_of(device)):
             state = "quarantined"
         profiles.append(
