@@ -27,7 +27,7 @@ _RESTARTS = 2
 
 class Speed(NamedTuple):
     gpu_ids: tuple[str, ...] | None  # what Ray calls it; None for a CPU
-    latency_s: float | None  # at the class's reference size; None if neither it nor its like was measured
+    latency_s: float | None  # at the class's reference size; None if nothing similar was measured
     usable: bool
 
 
@@ -71,7 +71,7 @@ class Speeds:
         return Reading(speeds, self._trouble)
 
     def _refresh(self) -> str | None:
-        """Returns what went wrong. The last passports then stand, so that no quarantine is lifted."""
+        """Returns the error, if any. The last passports then stay in use, so no quarantine is lifted."""
         snapshot = self._snapshot
         try:
             if not snapshot.registry.ask("read", "is_empty", []):
@@ -137,9 +137,9 @@ class SpeedReader:
 
 
 def speed_of(devices: list[Speed], gpu_ids: list[Any] | None) -> tuple[float | None, bool]:
-    """The latency of a process on a node with these devices, and whether it may be used.
+    """The latency of a process on a node with these devices, and whether the process may get work.
 
-    If it does not say which GPUs it holds, it may hold any: then one bad device rules it out.
+    If `gpu_ids` is None, the process may hold any GPU. One bad device on the node then rules it out.
     """
     cpus = [device for device in devices if device.gpu_ids is None]
     held = {str(id_) for id_ in gpu_ids or ()}
