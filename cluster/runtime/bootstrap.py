@@ -1,5 +1,7 @@
-"""The shell of every actor. It is pickled whole, and uses the standard library alone, since it runs on
-nodes that may not have this package: it brings the caller's copy along."""
+"""The outer class of every actor. It unpacks the caller's copy of this package on the node.
+
+The node may not have the package, so this module is pickled by value and needs only the standard library.
+"""
 
 import gc
 import hashlib
@@ -39,7 +41,7 @@ def _provide(digest: str, archive: bytes) -> None:
     # Named by content, so that it is unpacked once and numba's cache for it stays valid.
     home = scratch_path() / f"code-{digest}"
     if home.is_dir() and digest_of(package_files(home / "passport")) != digest:
-        shutil.rmtree(home, ignore_errors=True)  # thinned out by a cleaner of temporary files
+        shutil.rmtree(home, ignore_errors=True)  # a cleaner of temporary files may have removed parts
     if not home.is_dir():
         with tempfile.TemporaryDirectory(dir=home.parent) as draft:
             zipfile.ZipFile(io.BytesIO(archive)).extractall(Path(draft, "code"))
