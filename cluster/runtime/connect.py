@@ -54,13 +54,13 @@ def connect(address: str | None = None, *, quiet: bool = False) -> None:
 
 
 def local_address() -> str | None:
-    """Of a Ray that runs on this machine. A killed cluster leaves its address behind."""
+    """The address of a Ray that runs on this machine. It is tested, since a killed Ray leaves it behind."""
     address = ray_internals.last_local_address()
     return address if address and knock(address) is None else None
 
 
 def require_connection() -> None:
-    """Call it before Ray in a background thread: with no connection, Ray would start a new cluster."""
+    """A background thread calls this before it uses Ray. Unconnected, Ray would start a new cluster."""
     if not ray.is_initialized():
         raise ClusterError("Ray has been shut down")
 
@@ -79,7 +79,7 @@ def live_nodes() -> dict[str, dict[str, Any]]:
 
 
 def knock(address: str) -> str | None:
-    """What is wrong at an address. Ray itself would keep trying for minutes."""
+    """Why no Ray answers at the address, or None if one does. Ray itself would keep trying for minutes."""
     url = urlsplit(address if "://" in address else f"gcs://{address}")
     if url.scheme not in ("gcs", "ray"):
         raise UsageError(f"{address} is not a cluster's address: give HOST:6379, or ray://HOST:10001")
