@@ -29,7 +29,7 @@ def is_client() -> bool:
 
 
 def connection() -> object:
-    """Stands for the present connection: None without one, and unequal to any earlier one."""
+    """A value that identifies the present connection, and differs from earlier ones. None without one."""
     if is_client():
         return ray.util.client.ray.get_context().client_worker
     return _worker().worker_id if ray.is_initialized() else None
@@ -54,7 +54,7 @@ def last_local_address() -> str | None:
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """A Ray that starts meanwhile contacts no other machine. Should a name change, nothing starts."""
+    """A Ray started in this context contacts no other machine. If Ray renames what we patch, it fails."""
     with (
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with no dashboard and no usage statistics, it asks cloud metadata addresses where it runs.
@@ -76,7 +76,7 @@ def locations_of(refs: list[Any]) -> dict[Any, Any]:
 
 
 def draining_nodes() -> frozenset[str]:
-    """The autoscaler's state shows a drain a moment later."""
+    """The nodes that are being drained. The autoscaler's state would show them only a moment later."""
     return frozenset(ray._private.state.state.get_draining_nodes())
 
 
@@ -90,12 +90,12 @@ def reveal_gpus() -> None:
 
 def on_completed(ref: Any, callback: Callable[[Any], None]) -> None:
     """Call back with the value or the error. `ref.future()` would cost a lock and a Future more."""
-    # The callback keeps the ref: should a value over 100 kB arrive for none, Ray would abort the process.
+    # The callback keeps the ref alive. If a value over 100 kB arrives for a dropped ref, Ray aborts.
     ref._on_completed(lambda value, kept=ref: callback(value))
 
 
 def owner_of(ref: Any) -> bytes | None:
-    """Stands for the process that the object dies with. A client cannot tell."""
+    """Identifies the process that owns the object, which dies with it. A `ray://` client cannot tell."""
     return None if is_client() else _worker().core_worker.get_owner_address(ref)
 
 
@@ -135,7 +135,7 @@ def keep_uploaded(uri: str, seconds: int) -> None:
 
 
 def http_status_of(result: Any) -> "Future[int]":
-    """Of a replica's answer to one of Serve's proxies, once the proxy has read it. Serve tells no router."""
+    """The HTTP status of a replica's answer, known once Serve's proxy has read it. Routers are not told."""
     status: Future[int] = Future()
 
     async def first_part() -> Any:
