@@ -78,7 +78,7 @@ class Remote:
         return self._actor.call.remote(method, *arguments)
 
     def send_for(self, returns: int, method: str, *arguments: Any) -> list[Any]:
-        """Call a method that returns a list. Each value gets an ObjectRef, but a lone one stays in it."""
+        """Call a method that returns a list, and get a ref for each item. A lone ref holds the list."""
         require_connection()
         refs = self._actor.call.options(num_returns=returns).remote(method, *arguments)
         return refs if returns > 1 else [refs]
