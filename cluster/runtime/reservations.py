@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from passport.cluster.runtime.connect import require_connection
 
 NODE_ID = "ray.io/node-id"
-_GRANTING_S = {"QUEUED": 0.5, "PREPARED": 5.0}  # patience by state: a frozen node never ends one
+_GRANTING_S = {"QUEUED": 0.5, "PREPARED": 5.0}  # longest wait in each state: a node may be frozen
 
 
 def reserve(resources: dict[str, float], node_id: str | None = None, name: str = "") -> PlacementGroup:
@@ -23,7 +23,7 @@ def reserve(resources: dict[str, float], node_id: str | None = None, name: str =
 
 
 def is_granted(reservation: PlacementGroup, wait_s: float) -> bool:
-    """`wait_s` is for others to let go. A loaded Ray may need longer to grant what is free."""
+    """Wait `wait_s` for others to free the resources, and longer if Ray is still granting them."""
     if reservation.wait(wait_s):
         return True
     _await_rest([reservation])
@@ -31,7 +31,7 @@ def is_granted(reservation: PlacementGroup, wait_s: float) -> bool:
 
 
 def ask_gpu_token(reservation: PlacementGroup) -> Any:
-    """An ObjectRef of Ray's name for the GPU that it holds. Ray tells that only to a task inside it."""
+    """An ObjectRef of Ray's id for the reserved GPU. Ray tells that only to a task in the reservation."""
     strategy = PlacementGroupSchedulingStrategy(reservation)
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": 1, "max_calls": 0, "scheduling_strategy": strategy}
     require_connection()
@@ -49,7 +49,7 @@ def release(*reservations: PlacementGroup) -> None:
 
 
 def _await_rest(reservations: Sequence[PlacementGroup]) -> None:
-    """Ray can lose the resources for good if a reservation is removed while it is being granted."""
+    """Wait until none is being granted. If one is removed then, Ray can lose its resources for good."""
     began, before = time.monotonic(), None
     while True:
         require_connection()
@@ -77,7 +77,7 @@ def reserved(resources: dict[str, float], node_id: str, name: str) -> Iterator[P
 
 
 def release_named(names: Iterable[str]) -> None:
-    """Those that exist. A reservation outlives the actor that made it."""
+    """Release those of these reservations that exist. A reservation outlives the actor that made it."""
     for name in names:
         with contextlib.suppress(Exception):
             require_connection()
