@@ -15,14 +15,14 @@ from passport.model.records import Device
 
 # Ray's own daemons take a little of every node.
 _SLACK_CORES, _SLACK_SHARE = 0.3, 0.1
-# Names the process that asks for each turn. It works between turns, and much so if they are short.
+# Holds the id of the process that drives the probe. Its CPU time is ours, and not a disturbance.
 AGENT_PID_VARIABLE = "PASSPORT_AGENT_PID"
 
 Crowds = Callable[[int], bool]  # whether a cell of so many threads was disturbed
 
 
 class Contention(Protocol):
-    """Tells of one stretch of time after another."""
+    """Tells whether the device was disturbed, for one stretch of time after another."""
 
     window_s: float  # how long a stretch should be
 
@@ -38,7 +38,7 @@ def contention_on(device: Device) -> Contention:
 
 
 class GpuContention:
-    """Counts the processes that came after it was made."""
+    """A GPU is disturbed if it has more processes than when this object was made."""
 
     window_s = 0.1  # a query takes milliseconds
 
@@ -47,7 +47,7 @@ class GpuContention:
         self._first = len(gpus.processes(self._device_id))
 
     def begin(self) -> None:
-        """A count tells only of its moment."""
+        """Nothing to reset: each look counts the processes anew."""
 
     def look(self) -> Crowds:
         came = len(gpus.processes(self._device_id)) > self._first
@@ -83,7 +83,7 @@ class CpuContention:
 
     def _between(self, then: _Reading, now: _Reading) -> Crowds:
         def others(used_s: float) -> float:
-            """The cores that they kept busy."""
+            """How many cores other processes kept busy, on average."""
             return (used_s - (now.own_s - then.own_s)) / (now.at - then.at)
 
         cores, load = len(host.affinity()), others(now.all_s - then.all_s)
