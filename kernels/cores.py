@@ -26,7 +26,7 @@ Kernel = Callable[[], list[str]]  # the operations that gave a wrong result
 
 
 def make_kernel() -> Kernel:
-    """Each answer is exact, and is verified by other instructions. So no core's word is taken for it."""
+    """Each answer is exact and is verified by other instructions, so no core has to be trusted."""
     a, b = np.random.default_rng(0).integers(1, 256, (2, _ROWS, _ROWS))
     text = b"a" * 10**6
 
@@ -48,7 +48,7 @@ def examine(kernel: Kernel | None = None) -> list[Reading]:
     """Only the cores at fault get a reading of their own."""
     if not hasattr(os, "sched_setaffinity"):
         return []
-    # A thread of its own, since pinning lasts.
+    # In a separate thread, so that the caller's thread is not left pinned to a core.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as thread:
         return thread.submit(_examine, kernel or make_kernel(), host.core_kinds()).result()
 
@@ -66,7 +66,7 @@ def _examine(kernel: Kernel, kinds: dict[int, object]) -> list[Reading]:
                     began = time.perf_counter()
                     if errors := kernel():
                         wrong[core].append(errors)
-                    # The least, since another process only ever adds time.
+                    # Keep the shortest time, since another process only ever adds time.
                     best_s[core] = min(time.perf_counter() - began, best_s.get(core, np.inf))
 
     def slow() -> dict[int, float]:
