@@ -12,7 +12,7 @@ PATIENCE_S = 15.0
 _HANG = "the NVIDIA driver gave no answer"  # the store knows a hang by these words
 
 
-# By subject, the last call that missed its deadline. Until it returns, another would only strand a thread.
+# By subject, the last call that missed its deadline. Until it returns, a new call would hang a thread too.
 _overdue: dict[str, Future[Any]] = {}
 
 
