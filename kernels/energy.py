@@ -22,7 +22,7 @@ class EnergyMeter:
         self._last = self._read()
 
     def joules(self) -> float | None:
-        """Since the last call. None where the device does not tell."""
+        """The energy used since the last call. None if the device does not report it."""
         before, self._last = self._last, self._read()
         if not before or before.keys() != self._last.keys():
             return None
@@ -42,7 +42,7 @@ def _of_gpu(device_id: str) -> _Counters:
 
 
 def _of_packages(root: Path) -> _Counters:
-    """Other zones are parts of a package, or contain it. Most systems let only root read them."""
+    """RAPL's counters of whole processors. Its other counters overlap those. Most systems require root."""
     counters = {}
     with suppress(OSError, ValueError):
         for zone in root.glob("sys/class/powercap/intel-rapl:*"):
