@@ -32,7 +32,7 @@ class _Event(NamedTuple):
 
 
 class Watching:
-    """Make it before the load begins. What the card or the system does not tell is left out.
+    """Collects a GPU's fault readings. Create it before the load begins. Unreported ones are left out.
 
     A driver that hangs raises DriverHangError, except in `close`.
     """
