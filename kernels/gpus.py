@@ -40,7 +40,7 @@ class Inventory(NamedTuple):
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where the device does not tell."""
+    """Call an NVML function. None if the device does not support it."""
     try:
         return query(*arguments)
     except nvml.NVMLError:
@@ -53,7 +53,7 @@ def _handle(device_id: str) -> Any:
 
 
 def about[T](device_id: str, question: Callable[[Any], T]) -> T | None:
-    """Put a question to a GPU's handle. None if the driver does not know that GPU."""
+    """Call a function with the GPU's NVML handle. None if the driver does not know that GPU."""
 
     def put() -> T | None:
         gpu = ask(_handle, device_id)
@@ -134,7 +134,7 @@ def _survey(count: int) -> tuple[list[Device], list[Device], list[str]]:
 
 
 def _read_card(index: int, told: list[Device]) -> None:
-    """Fills `told` with the card or its slices. Names come first, so that a later hang has a device."""
+    """Fills `told` with the card or its slices. Ids are read first, so a later hang can name its device."""
     card = nvml.nvmlDeviceGetHandleByIndex(index)
     parts = _mig_slices(card) or [card]
     told[:] = [
@@ -191,7 +191,7 @@ def bus_id(text: str) -> str:
 
 
 def _cuda_buses() -> list[str] | None:
-    """Asked of the driver itself, since CuPy may be absent."""
+    """The GPUs' PCI bus ids in CUDA's order. The driver is asked directly, since CuPy may be absent."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -249,7 +249,7 @@ def usage(device_id: str) -> tuple[float, float] | None:
 
 
 def processes(device_id: str, excused: Collection[int] = ()) -> list[int]:
-    """Who holds a CUDA context there, but for the MPS server and the `excused` processes of this machine.
+    """The processes with a CUDA context on the GPU, except the MPS server and the `excused` ones.
 
     In a container the ids may be the host's, so prefer to count them.
     """
@@ -260,7 +260,7 @@ def _others(excused: Collection[int], gpu: Any) -> list[int]:
     users = _users(gpu)
     others = [pid for pid in users if pid not in excused]
     if others and (unlisted := set(excused) - set(users)):
-        # One of ours that has a context, yet is not listed, must be listed under the host's id for it.
+        # In a container, NVML may list an excused process under its id on the host. Find and drop those.
         minor = ask(nvml.nvmlDeviceGetMinorNumber, gpu)
         disguised = sum(bool(_has_context(pid, minor)) for pid in unlisted)
         for pid in [pid for pid in others if _has_context(pid, minor) is False][:disguised]:
@@ -294,7 +294,7 @@ def _has_context(pid: int, minor: int | None) -> bool | None:
 def outside_use(device_id: str, excused: Collection[int] = (), patience_s: float = 1.5) -> str | None:
     """Evidence that someone else uses a GPU on which we hold no context yet.
 
-    An `excused` process may hold a context, so long as it is idle. Patience lets a worker finish exiting.
+    An `excused` process may hold a context, so long as it is idle. `patience_s` lets a worker exit.
     """
     # Every probe and lane starts here, so a card that hung while it was described hangs for them too.
     about(device_id, lambda gpu: _facts(gpu, gpu))
