@@ -64,7 +64,7 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def soak_threads(cores: int, gpus: int) -> int:
-    """For a CPU that is loaded beside so many GPUs, each of which needs a core to feed it."""
+    """How many threads a CPU's soak may use. Each GPU that is soaked meanwhile needs a core to feed it."""
     return max(cores - gpus, 1)
 
 
@@ -96,7 +96,7 @@ def free_memory_bytes(root: Path = ROOT) -> int:
 
 
 def cpu_health(root: Path = ROOT) -> Health:
-    """Where Linux tells, which a virtual machine seldom does."""
+    """The CPU's sensor values, where Linux reports them. In a virtual machine it seldom does."""
     scaling = root / f"sys/devices/system/cpu/cpu{min(affinity())}/cpufreq"
     now, most = (_read(scaling / name) for name in ("scaling_cur_freq", "scaling_max_freq"))
     chips = (
@@ -158,7 +158,7 @@ def _linux(root: Path) -> dict[str, object]:
         info.setdefault(key.strip().lower(), []).append(" ".join(value.split()))
     if "model name" in info:
         model = info["model name"][0]
-        # Hypervisors hide the model's number, and unlike generations would pass for peers.
+        # Hypervisors hide the model's number, so different generations would look like one model.
         if not re.search(r"\d{3}", model) and "cpu family" in info:
             model += f" (family {info['cpu family'][0]} model {info['model'][0]})"
     else:  # Arm gives only numbers, one pair for each kind of core
