@@ -57,10 +57,10 @@ _Steps = Iterator[tuple[float, str, Stage]]
 
 
 class Progress(NamedTuple):
-    share: float  # that is done
-    doing: str  # next
-    stage: Stage = Stage.PREPARING  # of that
-    interim: DeviceReport | None = None  # now and then: what stands if no further step ends
+    share: float  # of the work that is done
+    doing: str  # the next step
+    stage: Stage = Stage.PREPARING  # of the next step
+    interim: DeviceReport | None = None  # now and then: the report to keep if the probe dies
 
 
 @dataclass
@@ -84,7 +84,7 @@ def to_the_end(steps: Generator[Progress, None, DeviceReport]) -> DeviceReport:
 
 
 def probes_at_once(panel: Panel) -> int:
-    """Each needs a core, and memory for its inputs and references."""
+    """How many devices may be probed at once. Each needs a core, and memory for inputs and references."""
     if any(probe.kernel_class not in BUILT_IN_CLASSES for probe in panel.probes):
         return 1  # only a plugin knows their size, and the caller must not crash with it
     largest = max(data_bytes(problem) for probe in panel.probes for problem in probe.problems())
@@ -103,7 +103,7 @@ class Prober:
         host_cores: int = 1,
         holders: Collection[int] = (),
     ) -> None:
-        """`host_cores` may compute the references for a GPU. `holders` only wait for this probe."""
+        """`host_cores` may compute the references for a GPU. `holders` are idle processes on it."""
         self._device = device
         self._panel = panel
         self._holders = holders
@@ -121,7 +121,7 @@ class Prober:
         self._copy_rates = Bandwidths()
 
     def allow(self, time_limit_s: float) -> None:
-        """From now on."""
+        """Set the time limit, counted from now."""
         self._stop_at = time.monotonic() + time_limit_s
 
     def steps(self) -> Generator[Progress, None, DeviceReport]:
@@ -143,7 +143,7 @@ class Prober:
 
     @cached_property
     def _sampler(self) -> timing.Sampler:
-        """Made late, so that this process's own context on a GPU is not taken for a newcomer's."""
+        """Made only after this process has its GPU context, which would otherwise count as contention."""
         return timing.Sampler(contention_on(self._device))
 
     def _left_s(self) -> float:
@@ -181,7 +181,7 @@ class Prober:
             self._readings += cores.examine()
 
     def _test_memory(self) -> _Steps:
-        """First, while the probe itself holds none."""
+        """This runs first, while the probe itself holds no GPU memory."""
         sessions = (buffers.session for buffers in self._buffers.values())
         test = next(filter(None, (getattr(each, "examine_memory", None) for each in sessions)), None)
         if self._panel.memory_test and test:
@@ -325,7 +325,7 @@ class Prober:
 
 
 def cut_short(interim: DeviceReport, status: Status, reason: str) -> DeviceReport:
-    """The report of a probe that did not end. A wrong result stays its worst news."""
+    """The report of a probe that did not finish. If it had a wrong result, its status stays `wrong`."""
     cells = tuple(
         m._replace(status=status, reason=reason) if m.status == "timeout" else m for m in interim.measurements
     )
@@ -351,7 +351,7 @@ def _measured(entry: _Checked, copies_s: float | None) -> Measurement:
 
 
 def _verdict(measurements: tuple[Measurement, ...]) -> tuple[Status, str | None]:
-    """A device's status is that of its worst cell. A gap counts only if nothing was measured."""
+    """A device's status is that of its worst cell. It is `not_probed` only if no cell was measured."""
     for status in _TROUBLES:
         if bad := [m for m in measurements if m.status == status]:
             where = "" if bad[0].cell.kernel == catalogue.NO_KERNEL else f"{label(bad[0].cell)}: "
