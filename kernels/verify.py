@@ -57,7 +57,7 @@ class Reference:
             return math.inf, self._workload.bound(self._problem)
         if self._recalled:
             error, bound = self._compare(flat, self._recalled)
-            if error <= bound:  # no device is blamed on the word of a file
+            if error <= bound:  # otherwise recompute: the saved answer may be the faulty one
                 return error, bound
         self._computed = self._computed or self._compute()
         return self._compare(flat, self._computed)
@@ -75,7 +75,7 @@ class Reference:
 
 
 def _file_of(problem: Problem) -> Path:
-    """Inputs are seeded, so the answer hangs only on the code that makes them and it."""
+    """Where the answer is saved. Inputs are seeded, so it depends only on the problem and the code."""
     code = (Path(__file__).with_name(name).read_bytes() for name in ("buffers.py", "workloads.py"))
     key = hashlib.sha256(repr((problem, np.__version__, *code)).encode()).hexdigest()[:24]
     return scratch_path() / f"reference-{key}.npy"
