@@ -26,12 +26,12 @@ _ROUND_S = 0.05  # of work between two looks at its results
 _STALL_S = 60.0
 _ENDING_S = 2.0
 _KEPT_WHOLE, _KEPT_MERGED = 10, 290
-_SHARED_SHARE = 0.2  # of a merged sample's time. Or a daemon's blips would spoil all of a long soak
+_SHARED_SHARE = 0.2  # of a merged sample's time, so that brief disturbances do not spoil a long soak
 
 
 class _Tally(NamedTuple):
     at: float  # when its last round ended
-    products: int = 0  # that were right
+    products: int = 0  # how many were right
     wrong: int = 0
 
 
@@ -48,7 +48,7 @@ class _Schedule:
 
 
 class _Worker(threading.Thread):
-    """Runs on while samples are taken and sent. A daemon, since a call into a hung GPU never returns."""
+    """Keeps the load going between samples. A daemon thread, since a call into a hung GPU never returns."""
 
     def __init__(self, load: Load, schedule: _Schedule) -> None:
         super().__init__(name="passport-soak", daemon=True)
@@ -110,7 +110,7 @@ def soak(device: Device, seconds: float, threads: int) -> Generator[SoakSample, 
 def _samples(
     device: Device, load: Load, workers: list[_Worker], seconds: float, schedule: _Schedule
 ) -> Generator[SoakSample, None, None]:
-    # Made late, so that this process's own context on a GPU is not taken for a newcomer's.
+    # Made only after this process has its GPU context, which would otherwise count as contention.
     contention, meter = contention_on(device), EnergyMeter(device)
     contention.begin()
     began, elapsed_s = time.monotonic(), 0.0
@@ -153,7 +153,7 @@ def _samples(
 
 
 def thin(samples: Iterable[SoakSample]) -> tuple[SoakSample, ...]:
-    """At most 300: the first few as they are, and the rest merged into stretches of equal length."""
+    """Reduce to at most 300 samples. The first few stay, and the rest merge into equal stretches."""
     every = tuple(samples)
     if len(every) <= _KEPT_WHOLE + _KEPT_MERGED:
         return every
