@@ -56,7 +56,7 @@ class Load:
         self._host_session = backend.open(device) if self.threads else None
 
     def rounds(self) -> "Rounds":
-        """For the calling thread, since CUDA's choice of a card holds for one thread."""
+        """Call this in the thread that will run them: CUDA's choice of a card holds for one thread."""
         return Rounds(self, self._host_session or self._backend.open(self._device))
 
 
