@@ -1,4 +1,4 @@
-"""Probing a device in a process of its own, so that its holder keeps its threads, its memory and its life."""
+"""Probing a device in a child process. The caller keeps its threads and memory, and survives a crash."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _DYING_S, _STOPPING_S, _LOOK_S = 2, 10, 0.25
 def probe(device: Device, panel: Panel) -> DeviceReport:
     is_gpu = device.device_kind == "gpu"
     try:
-        # Whoever has a context there is taken for the holder, but nobody may be computing.
+        # Any process with a context there is assumed to be the job's own. But the GPU must be idle.
         if is_gpu and (user := gpus.outside_use(device.device_id, gpus.processes(device.device_id))):
             return unmeasured(device, panel, "busy", user)
     except DriverHangError as error:
