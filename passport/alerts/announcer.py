@@ -20,16 +20,16 @@ _FRESH_S = 10  # how long the states of one look are passed on
 
 
 class Announcer:
-    """The store is the queue: what is due is whatever it holds and the destination's record lacks."""
+    """There is no separate queue. An event is due if the store has it and the destination was not told."""
 
     def __init__(self, destination: Destination, ask: Callable[..., Any], say: Callable[[str], None]) -> None:
-        """`ask` is that of the registry's service."""
+        """`ask` calls a method of the registry's service."""
         self.destination = destination
         self._ask, self._say = ask, say
         self._version: str | None = None
         self._look = Look("", {}, {})
         self._told: Told | None = None
-        self._unsaved: Told | None = None  # while the head is away, only this keeps them from being repeated
+        self._unsaved: Told | None = None  # delivered, but not yet recorded: the head may be down
         self._earlier: list[Event] = []
         self.stopping = threading.Event()
 
