@@ -37,12 +37,12 @@ class Destination(ABC):
 
     def __init__(self, label: str, identity: str) -> None:
         self.label = label
-        # The name of its record. A slow hash, or a reader of the store could try passwords against it.
+        # Names its record in the store. The hash is slow, so that a reader cannot guess passwords from it.
         self.key = hashlib.scrypt(os.fsencode(identity), salt=b"passport", n=2**14, r=8, p=1, dklen=8).hex()
 
     @abstractmethod
     def deliver(self, notices: Sequence[Notice]) -> None:
-        """Raises DeliveryError unless they arrived."""
+        """Send the notices. Raises DeliveryError unless they arrived."""
 
     def abandon(self) -> None:  # noqa: B027
         """End what a delivery under way would leave running."""
@@ -171,6 +171,6 @@ def _from_url(label: str, url: str) -> Destination:
 
 
 def destinations(urls: Iterable[str], commands: Iterable[str]) -> list[Destination]:
-    """One that is named twice counts once."""
+    """A destination that is named twice counts once."""
     found = [_from_url(f"notify URL {number}", url.strip()) for number, url in enumerate(urls, 1)]
     return list({each.key: each for each in (*found, *map(Command, commands))}.values())
