@@ -11,7 +11,7 @@ _SHEBANG = re.compile(r"#![ \t]*([^ \t]+)[ \t]*(.*?)[ \t]*")
 
 
 def why_unrunnable(program: str) -> str | None:
-    """The rest of a sentence that begins with the program's name."""
+    """Why the program cannot start, worded to follow its name in a sentence. None if it can."""
     if not (path := shutil.which(program)) or not os.path.isfile(path):
         return _why_not(program)
     try:
