@@ -1,4 +1,4 @@
-"""Which beginnings and ends of findings a destination has yet to hear of."""
+"""Which events an alert's destination has not been told yet. An event is a finding's beginning or end."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -26,12 +26,12 @@ class Event(NamedTuple):
 
 
 def history(look: Look) -> Told:
-    """A new destination hears of what is open, and not of what has ended."""
+    """A new destination's record. Ended findings count as told, so that it gets only the open ones."""
     return {key: None for key, finding in look.findings.items() if finding["resolved_at"]}
 
 
 def untold(look: Look, told: Mapping[str, Finding | None]) -> list[Event]:
-    """The oldest first."""
+    """The events that the destination has not been told, oldest first."""
     events = []
     for key, finding in look.findings.items():
         ended = finding["resolved_at"]
@@ -51,7 +51,7 @@ def untold(look: Look, told: Mapping[str, Finding | None]) -> list[Event]:
 
 
 def confirmed(events: Iterable[Event], earlier: Iterable[Event]) -> list[Event]:
-    """Those that two looks agree on. A judgement is several files, and one look may fall between them."""
+    """The events that two looks in a row agree on. One look may see only some of a judgement's files."""
     seen = {(event.key, event.event) for event in earlier}
     return [event for event in events if (event.key, event.event) in seen]
 
