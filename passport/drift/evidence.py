@@ -1,4 +1,4 @@
-"""What else moved when a device's speed did."""
+"""Likely causes: what else changed in a device's passport when its speed changed."""
 
 import statistics
 from collections.abc import Mapping, Sequence
