@@ -1,7 +1,7 @@
 """Steps and ramps in one series of latencies.
 
-Cuts are proposed generously on a despiked copy, and the weakest is dropped until all that remain stand out
-from the series' own noise. All values are logarithms.
+A cut is a place where the level changes. Many cuts are proposed, on a copy of the series without spikes.
+Then the weakest is dropped, until all that remain stand out from the noise. All values are logarithms.
 """
 
 import math
@@ -110,7 +110,7 @@ def _propose(sums: Any, noise: float, edges: Any) -> int:
 
 @jit(exact=True)
 def _strength(edges: Any, levels: Any, count: int, i: int, noise: float) -> float:
-    """Of the cut before level `i`. It stands from 1."""
+    """How clear the cut before level `i` is. A cut is kept if this is at least 1."""
     step, doubt = levels[i] - levels[i - 1], 0.0
     for side in (i - 1, i):
         passed = (
@@ -144,7 +144,7 @@ def _prune(x: Any, sums: Any, edges: Any, levels: Any, count: int, noise: float,
 
 @jit(exact=True)
 def _exact(x: Any, cut: int, old: float, new: float) -> int:
-    """A spike beside a step shifts it in the despiked copy. Here each other value votes for a level."""
+    """Refine a cut's place on the raw values. In the copy without spikes, a nearby spike can shift it."""
     best, least = cut, np.inf
     for candidate in (cut, cut - 1, cut + 1):
         misfits = 0.0
