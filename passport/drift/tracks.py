@@ -1,6 +1,7 @@
-"""What is normal for each series, in a few numbers, so that a sweep costs the same however long the past.
+"""Each series' baseline and noise, kept as a few running numbers so that judging need not read history.
 
-A series is one cell of one device. Latencies are logarithms, and times are seconds.
+A series is the latencies of one cell on one device, and its track is those numbers. Latencies are
+logarithms, and times are seconds.
 """
 
 from functools import cache
@@ -15,11 +16,11 @@ TRACK = np.dtype(
         ("key", "u8"),
         ("count", "i4"),  # normal values seen
         ("level", "f4"),  # the baseline. It never rises once it has settled, so decay cannot drag it along
-        ("squares", "f4"),  # around the level, while it settled
+        ("squares", "f4"),  # sum of squared deviations from the level, over the first SETTLED values
         ("jitter", "f4"),  # variance from one sweep to the next, lately. A trend adds nothing to it
         ("last", "f4"),
         ("slow", "i4"),  # values in a row above the margin
-        ("fast", "i4"),  # and below it
+        ("fast", "i4"),  # values in a row that were faster by more than the margin
         ("wrong", "i4"),
         ("last_at", "f8"),
         ("normal_at", "f8"),  # of the last value that was not slow
@@ -35,7 +36,7 @@ class Readings(NamedTuple):
     key: Any
     at: Any
     value: Any  # NaN for a wrong result
-    assumed: Any  # noise, until the series has shown its own
+    assumed: Any  # the noise to assume until the series has shown its own
     accepted_at: Any  # when its device was last accepted before it
 
 
@@ -49,12 +50,12 @@ _FOLLOW_AFTER = 24  # fast values in a row, before they become the baseline
 
 
 def assumed_noise(threads: Any) -> Any:
-    """A GPU's cell has 0 threads. One that takes all cores feels every other process, and other machines'."""
+    """For a GPU (0 threads), one thread, and several. A cell on all cores is disturbed most easily."""
     return np.array([0.02, 0.06, 0.15], "f4")[np.minimum(threads, 2)]
 
 
 def noise(count: Any, squares: Any, jitter: Any, assumed: Any) -> Any:
-    """Of one series, or of many."""
+    """The standard deviation of one series, or of an array of them."""
     count = np.minimum(count, SETTLED)
     prior = assumed**2 * _PRIOR_WEIGHT * (1 - count / SETTLED)
     return np.sqrt(np.maximum((prior + squares) / (_PRIOR_WEIGHT + np.maximum(count - 1, 0)), jitter))
@@ -65,7 +66,7 @@ def margin(count: Any, deviation: Any) -> Any:
 
 
 def advance(tracks: Any, readings: Readings) -> Any:
-    """Take the readings in. `tracks` may be changed in place."""
+    """Update the tracks with new readings, and return them. `tracks` may be changed in place."""
     places = find(tracks, readings.key)
     if (unknown := places < 0).any():
         keys = pc.unique(readings.key[unknown]).to_numpy()
