@@ -1,4 +1,4 @@
-"""What all of a device's cells say together: against their own past, and against like devices."""
+"""Combining a device's cells into one signal: is it slower than its own past, or than its peers?"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from passport.drift import tracks as tracking
 
-# One row for each series in force. `peers` is equal for one cell on devices of one model and core count.
+# One row for each current series. Rows share `peers` if they are one cell on the same model and core count.
 CELL = np.dtype(
     [
         ("key", "u8"),
@@ -36,15 +36,15 @@ class Shift(NamedTuple):
 
 @dataclass
 class Signal:
-    """Each dict is by class."""
+    """What one device's cells show. Each dict is keyed by kernel class."""
 
     slow: dict[int, Shift] = field(default_factory=dict)
     confirmed: bool = False
-    normal_at: float = 0.0  # when the slow cells last were not
-    behind: dict[int, Shift] = field(default_factory=dict)  # its peers
+    normal_at: float = 0.0  # when the slow cells were last normal
+    behind: dict[int, Shift] = field(default_factory=dict)  # slower than its peers
     behind_twice: bool = False
     fast: dict[int, Shift] = field(default_factory=dict)
-    wrong: dict[int, Shift] = field(default_factory=dict)  # `since` is when it last was
+    wrong: dict[int, Shift] = field(default_factory=dict)  # `since` is the last wrong result's time
     wrong_twice: bool = False
 
 
@@ -77,11 +77,11 @@ def read_signals(tracks: Any, cells: Any, accepted_at: Any) -> tuple[dict[int, S
     newest, newest_of_class = (t["last_at"] >= _greatest(by, t["last_at"]) for by in (device, group))
 
     def still(mask: Any) -> Any:
-        """A cell that later sweeps leave out counts only while its class's newer cells bear it out."""
+        """A cell that later sweeps skipped counts only if its class's newest cells show the same."""
         return mask & (_greatest(group, mask & newest_of_class) > 0)
 
     def agree(mask: Any, among: Any) -> Any:
-        """Enough of all cells, or of those of the last passport: a check has only a few."""
+        """Whether enough cells agree: of all, or of the last passport's, since a check has only a few."""
         needed = [np.clip(np.ceil(count(among & which) / 2), 1, _AGREEING) for which in (True, newest)]
         return (count(mask) >= needed[0]) | (count(mask & newest) >= needed[1])
 
@@ -99,11 +99,11 @@ def read_signals(tracks: Any, cells: Any, accepted_at: Any) -> tuple[dict[int, S
     shifts(fast, agree(fast, values > 1), excess, t["since"], "fast")
 
     usual, limit, others = _among_peers(cells["peers"], np.where(measured, t["last"], np.nan))
-    # Few peers say little of the spread, so then the cell's own noise has a say.
+    # A few peers give a poor estimate of the spread, so the cell's own noise then sets a lower limit.
     limit = np.maximum(limit, _PEER_DEVIATIONS * deviation * (others < 8))
     comparable = measured & (accepted_at[device] == 0)
     compared, paired = comparable & (others > 1), comparable & (others == 1)
-    # Only where its own baseline is behind too: else it has slowed, which its past shows better.
+    # Its baseline must be behind the peers too. Otherwise it has slowed, which is reported as a slowdown.
     far = np.minimum(t["last"], t["level"]) - usual > limit
     compared |= paired & _far_behind(device, group, paired | compared, paired & far)
     behind = still(compared & far)
