@@ -1,4 +1,4 @@
-"""One verdict for each device, from its signals and its standing. Times are seconds."""
+"""Deciding each device's state and findings, from its cells' signal and its record. Times are seconds."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ _MILDER = {
 
 
 class Standing(NamedTuple):
-    """A time that never was is 0."""
+    """What the store knows of a device, apart from its timings. A time is 0 if the event never happened."""
 
     device_id: str
     node: str
@@ -39,7 +39,7 @@ class Standing(NamedTuple):
     accepted_at: float
     released_at: float
     doubted_at: float
-    contended_since: float  # unless its last two passports both tell of outside load, 0
+    contended_since: float  # 0 unless both of its last two probes met another process
     capacity: float | None  # usable cores
     most_capacity: float | None  # since it was last accepted
     capacity_since: float
@@ -56,14 +56,14 @@ class Finding(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    """What is found outside the cells: in readings, links or soaks. A device has at most one of each kind."""
+    """A fault found in readings, links or soaks, not in cells. A device has at most one of each kind."""
 
     device_id: str
     kind: str
-    since: float  # of a wrong result: when it last was
+    since: float  # for a wrong result, the time of the last one
     cause: str
     ratio: float = math.nan
-    # The least that it makes of the device. One that only makes it suspect is not yet a finding.
+    # The device's state becomes at least this bad. An alarm with the state suspect is not yet a finding.
     state: Literal["healthy", "suspect", "slowed", "degraded", "quarantined"] = "healthy"
 
 
@@ -76,14 +76,14 @@ class Verdict(NamedTuple):
 def judge(
     devices: Sequence[Standing], signals: Mapping[int, Signal], fleet_changes: Sequence[tuple[float, float]]
 ) -> list[Verdict]:
-    """`fleet_changes` are those found earlier: when, and their ratio."""
+    """`fleet_changes` are the fleet-wide slowdowns found earlier, each as its time and ratio."""
     signals = {i: s for i, s in signals.items() if not devices[i].namesake and not devices[i].absent}
     fleet, quiet = _changed_with_the_fleet(devices, signals, fleet_changes), Signal()
     return [_verdict(device, signals.get(i, quiet), i in fleet) for i, device in enumerate(devices)]
 
 
 def with_alarms(device: Standing, verdict: Verdict, alarms: Sequence[Alarm]) -> tuple[Verdict, str | None]:
-    """Also the cause, if one of them decides the state."""
+    """Add the alarms to the verdict. Also returns the cause of the alarm that set the state, if any."""
     cause = None
     for alarm in () if device.retired or device.absent or device.namesake else alarms:
         if alarm.state == "quarantined" and alarm.since <= device.released_at:
@@ -147,7 +147,7 @@ def _verdict(device: Standing, signal: Signal, with_fleet: bool) -> Verdict:
 def _changed_with_the_fleet(
     devices: Sequence[Standing], signals: Mapping[int, Signal], earlier: Sequence[tuple[float, float]]
 ) -> set[int]:
-    """By kind of device, since a new driver slows all GPUs and no CPU."""
+    """The devices that slowed with the fleet. CPUs and GPUs are judged apart: a driver slows only GPUs."""
     by_node: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, device in enumerate(devices):
         if not device.absent and device.last_ok_at:
