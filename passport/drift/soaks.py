@@ -1,4 +1,4 @@
-"""What soaks say about a device. Lasting speeds are held only against other lasting speeds."""
+"""What soaks say about a device. A speed under lasting load is compared only with other such speeds."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _SLOW_BESIDE_ONE = 2.0  # a single peer may be the odd one
 
 
 class Soak(NamedTuple):
-    """Speeds are lasting ones."""
+    """One soak of one device. All speeds are from the second half of a soak."""
 
     device_id: str
     device_kind: str
@@ -27,7 +27,7 @@ class Soak(NamedTuple):
 
 
 def slow_alarm(soaks: Iterable[Soak]) -> Alarm | None:
-    """Of one device's soaks, the newest first. Only a good one that is as long clears a slow one."""
+    """`soaks` are one device's, newest first. A slow long soak is cleared only by a good long one."""
     cleared_brief = False
     for soak in soaks:
         if (alarm := _slow(soak)) and (soak.is_long or not cleared_brief):
