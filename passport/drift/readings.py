@@ -19,7 +19,7 @@ _COPIES = {
     "pageable_to_host": "GPU-to-host",
 }
 # A sound card's rate halves while a neighbour on its PCIe switch copies too.
-_SLOWER, _SLOWER_THAN_FEW = 2.5, 3.0  # than the usual rate; and than one that rests on under three values
+_SLOWER, _SLOWER_THAN_FEW = 2.5, 3.0  # times slower than usual; the second if usual has under 3 values
 _STAYS_SLOWER = 1.6  # so that a finding does not flap
 _BASELINE = 7  # values
 _REPLAYS_PER_BIT, _LEAST_REPLAYS = 1e-12, 20  # NVIDIA's DCGM warns above this share of a link's full rate
@@ -28,7 +28,7 @@ _DEPARTED_S = 86400
 
 
 class Card(NamedTuple):
-    """A time that never was is 0."""
+    """One GPU and its recent readings. A time is 0 if the event never happened."""
 
     device_id: str
     node: str
@@ -42,7 +42,7 @@ class Card(NamedTuple):
     readings: Mapping[str, Sequence[Point]]  # oldest first. views/recent_readings.sql says which are needed
 
     def levels(self, reading: str) -> Sequence[Point]:
-        """From the value that `accept` took as normal."""
+        """The reading's values, starting with the one that the last `accept` took as normal."""
         points = self.readings.get(reading, ())
         earlier = sum(at <= self.accepted_at for at, _, _ in points) if self.accepted_at else 0
         return points[max(earlier - 1, 0) :]
@@ -84,7 +84,7 @@ def _of_model(cards: list[Card]) -> list[Alarm]:
         )
         if alarm
     ]
-    # Where most cards' copies slowed, as after an update of the hosts, jobs cannot keep away from them.
+    # If most cards' copies slowed, as after a host update, jobs cannot avoid them: they are only `slowed`.
     latest_at = max(card.last_seen for card in cards)
     nodes = {card.device_id: card.node for card in cards if card.last_seen > latest_at - _DEPARTED_S}
     slow = {a for a in alarms if (a.kind, a.state) == ("host_bandwidth", "degraded") and a.device_id in nodes}
@@ -116,7 +116,7 @@ def _slow_copies(card: Card, peers: Mapping[str, _Peers]) -> Alarm | None:
 
 
 def _baseline(rates: list[float]) -> list[float]:
-    """Without the slow ones, so that an early fault does not become normal."""
+    """The rates without the slow ones, so that an early fault does not become normal."""
     normal = rates[:1]
     for rate in rates[1:]:
         if rate * _margin(len(normal)) > statistics.median(normal):
