@@ -12,9 +12,9 @@ from itertools import compress, takewhile
 from typing import Literal, NamedTuple
 
 SLOW = 2.0  # times slower than expected
-_STILL_SLOW = 1.5  # for a node that has a finding, or one near the limit would come and go
+_STILL_SLOW = 1.5  # the limit for a node that has a finding, so that the finding does not flap
 _STEADY = 1.4  # between the fastest and the slowest of some readings
-_USUAL_RANK = 0.8  # of all links, slowest first. One slow node among three already slows two thirds
+_USUAL_RANK = 0.8  # this quantile of all links is usual: one slow node in three slows two thirds of them
 
 
 class Reading(NamedTuple):
@@ -34,7 +34,7 @@ class Fault(NamedTuple):
     drifted: bool  # it was faster before
     sending: bool  # seen from the group, or from a pair's first node
     receiving: bool
-    sound_at: float  # when its links last were at full speed, or 0 if no reading is left of that
+    sound_at: float  # when its links were last at full speed, or 0 if no such reading is left
 
 
 class Network:
@@ -49,7 +49,7 @@ class Network:
         speeds = sorted(r.bytes_per_s for r in newest if 0 < r.bytes_per_s < math.inf)
         self._usual = speeds[int(_USUAL_RANK * len(speeds))] if len(speeds) > 2 else 0.0
         self.slow_links = [(r.from_node, r.to_node) for r in newest if self._is_slow(r)]
-        # By pair, from the one that met longest ago: whether both ways were fast.
+        # For each pair of nodes, whether both directions were fast. The pair measured longest ago is first.
         self._meetings: dict[tuple[str, str], bool] = {}
         slow = {_either_way(*link) for link in self.slow_links}
         for pair in (_either_way(a, b) for a, b, *_ in newest):
@@ -115,7 +115,7 @@ class Network:
         )
 
     def _find_core(self) -> set[str]:
-        """The largest set of nodes that fast links join."""
+        """The core: the largest set of nodes that fast links join."""
         # A fast reading may be from before a fault, if one of its nodes has been slow since.
         sure: list[tuple[tuple[str, str], bool]] = []
         doubtful, slow_since = sure.copy(), set[str]()
@@ -169,7 +169,7 @@ class Network:
 
 
 def _is_lasting(run: Sequence[Reading]) -> bool:
-    """A node may be busy for a whole sweep. So it takes two readings more, or one and a steady speed."""
+    """A node may be busy for one whole sweep. So other sweeps must add two readings, or one if steady."""
     speeds = [reading.bytes_per_s for reading in run]
     beside_fullest = len(run) - max(Counter(reading.sweep_id for reading in run).values())
     return beside_fullest >= (1 if max(speeds) <= _STEADY * min(speeds) else 2)
