@@ -9,7 +9,7 @@ from passport.drift.links import Network, Reading
 from passport.model.links import Link
 
 ROUNDS = 3
-_CANDIDATES = 16  # that a node looks at, so that the work grows no faster than the fleet
+_CANDIDATES = 16  # partners that a node considers, so that the work grows no faster than the fleet
 
 Pair = tuple[str, str]
 
@@ -28,7 +28,7 @@ def run_rounds(
         links += (new := measure(pairs, ROUNDS - round_))
         at = readings[-1].at + 1 if readings else 0
         for link in new:
-            # As the views recent_links and judged_links will have it.
+            # The same rules as in recent_links.sql and judged_links.sql.
             if link.status not in ("disturbed", "unfinished"):
                 speed = math.inf if link.status == "local" else link.bytes_per_s or link.seen_bytes_per_s or 0
                 readings.append(Reading(link.from_node, link.to_node, "", at, speed, past.get(link[:2], 0)))
@@ -97,7 +97,7 @@ class _Matching:
         among: Sequence[str],
         suits: Callable[[str, str], bool] = lambda a, b: True,
     ) -> None:
-        """Each takes a node that it has never met, or else the one that it met longest ago."""
+        """Pair each chooser with a node that it has never met, or else the one that it met longest ago."""
         pool = dict.fromkeys(n for n in self._random.sample(among, len(among)) if n in self._free)
         for node in choosers:
             if node not in self._free:
