@@ -7,4 +7,4 @@ from typing import Any
 
 def run_node(node: Any, keys: tuple[Hashable, ...], *values: Any) -> Any:
     result = node(dict(zip(keys, values, strict=True)))
-    return iter(list(result)) if type(result) is GeneratorType else result  # a bag's cannot be pickled
+    return iter(list(result)) if type(result) is GeneratorType else result  # a generator can't be pickled

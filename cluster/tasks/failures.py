@@ -25,7 +25,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
-    """By name, since each library has a class of its own, which the caller may lack."""
+    """Goes by the exception's name: each library has its own class, which the caller may not have."""
     name = str(error).partition(":")[0] if type(error) is TaskError else type(error).__name__
     return name.rpartition(".")[2] == "OutOfMemoryError" or "ALLOC_FAILED" in str(error)
 

@@ -38,7 +38,7 @@ def run_calls(calls: Calls, *shared: Any) -> list[Any]:
 
 
 def _as_in_joblib(value: Any, copied_bytes: float) -> Any:
-    """There, only arrays above `max_nbytes` are read-only."""
+    """In joblib, only arrays above `max_nbytes` are read-only. So smaller ones are copied here."""
 
     def own(array: Any) -> Any:
         return writable(array) if array.nbytes <= copied_bytes or array.dtype.hasobject else array

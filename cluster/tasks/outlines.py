@@ -43,7 +43,7 @@ def _outline_of_array(shape: tuple[int, ...], dtype: str) -> Packed:
 
 
 def outline(value: Any) -> Packed | None:
-    """Its shape or its length. That is only a hint, so a value that will not tell has none."""
+    """A stand-in with the value's shape or length. It is only a hint, so None if neither can be read."""
     if (array := shape_of(value)) and array[0]:
         return _outline_of_array(*array)
     try:

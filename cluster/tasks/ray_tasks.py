@@ -15,7 +15,7 @@ def is_ray_function(function: Any) -> bool:
 
 
 def adopt(function: Any) -> Task:
-    """A task with the same needs."""
+    """Turn a `@ray.remote` function into a Task that asks for the same resources."""
     try:
         body, given = body_of(function)
     except Exception as error:
@@ -28,7 +28,7 @@ def adopt(function: Any) -> Task:
     cpus, gpus = options.get("num_cpus", 1), options.get("num_gpus", 0)
     if options.get("max_calls", 0) == bool(gpus):
         options.pop("max_calls", None)  # Ray's default
-    # By memory Ray means the host's, and a GPU lane the card's.
+    # To Ray, `memory` means the host's memory. To a GPU lane it would mean the GPU's.
     fits_lane = (gpus, cpus, options.get("memory", 0)) == (1, 1, 0) if gpus else cpus >= 1 and not cpus % 1
     retries = options.get("max_retries", DEFAULT_RETRIES)
     retries = 2**31 if retries < 0 else retries

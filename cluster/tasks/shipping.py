@@ -1,7 +1,8 @@
-"""Getting a callable to a lane as it is now.
+"""Sends a callable to a lane, in the state that it has at submission.
 
-It goes in two pieces. The globals of modules that a lane cannot import, such as `__main__`, last there from
-task to task, as an imported module's would. The rest is unpacked anew for each task.
+It goes in two pieces. The first is the globals of modules that a lane cannot import, such as `__main__`. The
+lane keeps those from task to task, as it would an imported module's. The second is all the rest, which the
+lane unpacks anew for each task.
 """
 
 import functools
@@ -114,7 +115,7 @@ class _Known(NamedTuple):
     function: Any  # held, so that its id is not reused
     watches: Watches
     mutables: list[Any]
-    digest: bytes  # of those
+    digest: bytes  # of `mutables`
     program: Program
 
 
@@ -155,7 +156,7 @@ class Shipper:
         return program
 
     def remembers(self, function: Callable[..., Any]) -> bool:
-        """Only small ones are remembered."""
+        """Whether the function's packed form is cached. Only small ones are."""
         return id(function) in self._known
 
     def shipment(self, packed: Packed, digest: bytes | None = None) -> Shipment:
@@ -168,7 +169,10 @@ class Shipper:
             return digest, self._recent.put(digest, parcel, packed.size_bytes)
 
     def _edition(self, codes: tuple[CodeType, ...], digest: bytes) -> bytes:
-        """A new key at each change, also back to earlier values, whose copies tasks may have changed."""
+        """The key under which lanes keep these globals. It is new whenever they change.
+
+        That includes a change back to earlier values, since tasks may have modified the lanes' old copy.
+        """
         with self._lock:
             latest = self._editions.get(codes)
             if not latest or latest[0] != digest:

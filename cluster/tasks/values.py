@@ -47,7 +47,7 @@ def read_only(array: Any) -> Any:
 
 
 def writable(array: Any) -> Any:
-    """For an array that nothing else holds, unless it is read-only."""
+    """The array itself if it is writable, else a copy. Only for an array that nothing else holds."""
     return array if array.flags.writeable else array.copy("K")
 
 
@@ -77,17 +77,17 @@ class Packed(NamedTuple):
     buffers: tuple[Any, ...] = ()  # large ones of other libraries, such as Arrow
     size_bytes: int = 0
     largest: Largest | None = None
-    # Ray's pickler would change it: it has classes that cannot be imported, or a memmap's copy.
+    # True if Ray's own pickler would alter the value: it has unimportable classes, or a copy of a memmap.
     needs_seal: bool = False
 
     def frozen(self) -> "Packed":
-        """Safe from later writes to the value's arrays."""
+        """A copy that later writes to the value's arrays do not affect."""
         if not self.parts and not self.buffers:
             return self
         return self.with_own(pickle.dumps(p, 5) if type(p) is np.ndarray else p for p in self.parts)
 
     def with_own(self, parts: Iterable[Any]) -> "Packed":
-        """With those parts, and with read-only copies of its buffers."""
+        """A copy that has those parts, and read-only copies of the buffers."""
         return self._replace(parts=tuple(parts), buffers=tuple(read_only(b.copy()) for b in self.buffers))
 
     @property
@@ -119,7 +119,7 @@ class Packed(NamedTuple):
 
 
 def whole(value: Any) -> Any:
-    """Has Ray pickle it. Its other encoding turns a bytearray into bytes, and copies shared parts."""
+    """Make Ray pickle the value. Its other encoding turns a bytearray into bytes, and copies shared parts."""
     return (
         _Whole(value) if type(value) in (list, dict, bytearray) or isinstance(value, ray.ObjectRef) else value
     )
@@ -150,7 +150,7 @@ def _unseal(packed: Packed) -> Any:
 
 
 class Packer(cloudpickle.CloudPickler):
-    """For one value."""
+    """Packs a single value. Make a new one for the next."""
 
     def __init__(
         self, *, own: bool = False, to_host: Convert | None = None, staying: Mapping[int, Any] | None = None
@@ -169,7 +169,7 @@ class Packer(cloudpickle.CloudPickler):
         super().__init__(self._file, 5, lambda buffer, kept=self._buffers: _is_small(buffer, kept))
 
     def pack(self, value: Any) -> Packed:
-        """Its arrays are the value's own."""
+        """The result refers to the value's own arrays. They are not copied."""
         self.dump(value)
         blob, hidden = self._file.getvalue(), frozenset[int]()
         if self._has_objects and self._originals:
@@ -186,7 +186,10 @@ class Packer(cloudpickle.CloudPickler):
         return _part, (len(self.parts) - 1,)
 
     def _is_of_file(self, array: Any) -> bool:
-        """Outside all other objects, a plain view arrives read-only anyway."""
+        """Whether the array's data belongs to a writable memmap.
+
+        A plain view that lies in no other object does not count: it arrives read-only anyway.
+        """
         if type(array) is np.ndarray and not self._has_objects:
             return False
         return (self._own and writes_to_file(array)) or hasattr(array, _COPY)
@@ -235,7 +238,7 @@ def unpack(value: Any) -> Any:
 
 
 def repack(value: Any) -> Packed | None:
-    """Of a value fresh from the object store. None if it has no array, and so shares no memory."""
+    """Pack a value just read from the object store. None if it has no array, and so shares no memory."""
     packed = None if type(value) in SCALARS else pack(value)
     return packed if packed and any(type(part) is np.ndarray for part in packed.parts) else None
 

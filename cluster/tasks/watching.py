@@ -78,7 +78,7 @@ def _contents(cell: Any) -> Any:
 
 
 def _is_importable(value: Any) -> bool:
-    """Such a thing is pickled by name, so the lane sees its own copy."""
+    """An importable function or class is pickled by name, so the lane uses its own copy."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str) or module == "__main__":
         return False

@@ -26,7 +26,7 @@ from dask.order import order  # noqa: E402
 from dask.utils import key_split  # noqa: E402
 
 _SHUFFLE = "dataframe.shuffle.method"
-_MOST_KINDS = 64  # with costs of their own: the planner's time grows with them
+_MOST_KINDS = 64  # kinds of key that get estimates of their own. Each one adds to the planner's time
 _ON_DISK = ("partd", "zpartd")  # the keys that begin a shuffle through one machine's disk
 
 
@@ -34,7 +34,7 @@ def scheduler(fleet: Fleet) -> Callable[..., Any]:
     """For `x.compute(scheduler=...)`, or `dask.config.set(scheduler=...)`."""
     if not isinstance(fleet, Fleet):
         raise UsageError(f"give scheduler=passport.adapters.dask.scheduler(fleet), not {fleet!r:.60}")
-    # Dask chooses before it calls a scheduler, and its own choice would lose rows on several nodes.
+    # Dask picks a shuffle method before it calls a scheduler. Its default would lose rows on several nodes.
     if not dask.config.get(_SHUFFLE, None):
         dask.config.set({_SHUFFLE: "tasks"})
     return partial(_get, fleet)

@@ -169,7 +169,7 @@ class _Run:
     def _task(self, calls: list[Call]) -> Task:
         function, args, kwargs = calls[0]
         name, code_hash = identify(function)
-        # scikit-learn fits every estimator through one function.
+        # scikit-learn fits every estimator through one function, so argument types must tell them apart.
         types = hashlib.sha256(repr([type(each).__name__ for each in args]).encode()).hexdigest()[:6]
         task, largest = copy.copy(self._template), largest_array((*args, *kwargs.values()))
         task.identity = name, f"{code_hash}/{types}"
@@ -177,7 +177,7 @@ class _Run:
         return task
 
     def _arguments(self, calls: list[Call]) -> tuple[Any, ...]:
-        """What the first and the last call have in common is likely to be in other tasks too."""
+        """What the first and last call share is likely in other tasks too, so it is passed separately."""
         first, last = ({id(x): x for x in (c[0], *c[1], *c[2].values())} for c in (calls[0], calls[-1]))
         shared = [value for id_, value in first.items() if id_ in last and self._may_share(value)]
         slots = {id(value): Slot(place) for place, value in enumerate(shared)}
@@ -192,7 +192,10 @@ class _Run:
         return Calls(slotted, self._nested, self._copied_bytes), *shared
 
     def _may_share(self, value: Any) -> bool:
-        """A Fleet would fetch an ObjectRef, and a small shared view of a memmap would become writable."""
+        """Not if it is an ObjectRef, which the Fleet would fetch.
+
+        Nor if it holds a small view of a memmap, which would become writable.
+        """
         if is_scalar(value) or isinstance(value, ray.ObjectRef):
             return False
         views = (each for each in plainly_within(value).values() if type(each) is np.ndarray)

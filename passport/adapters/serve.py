@@ -40,7 +40,7 @@ _DEFAULT_CLASS = "dense_linear"
 _READ_EVERY_S = 2
 _STATUS_S = 0.25  # a proxy that has not read an answer by then has lost its client
 _POLL_S = 0.02  # nothing tells a router that another one's request has ended
-_TURN_S = 2.0  # a router with a backlog refills each slot at once, so it lets the others in this often
+_TURN_S = 2.0  # a backlogged router would refill every free slot, so it lets other routers in this often
 _UNREACHABLE_S = 1.0
 
 
@@ -58,7 +58,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         self._kernel_class, self._store = _DEFAULT_CLASS, None
         self._speeds: dict[str, list[Speed]] = {}
         self._reading: asyncio.Task[None] | None = None
-        self._has_read = asyncio.Event()  # requests wait for it, lest they reach a quarantined device
+        self._has_read = asyncio.Event()  # requests wait for the passports, to avoid quarantined devices
         self._changed = asyncio.Event()  # a replica may have room now
         self._choosing = asyncio.Lock()
         self._questions: dict[ReplicaID, asyncio.Task[None]] = {}  # a replica gets nothing until it answers
@@ -131,7 +131,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
         return {id_: self.replica_queue_len_cache.get(id_) or 0 for id_ in ids if id_ not in self._questions}
 
     async def _ask(self, ids: list[ReplicaID]) -> None:
-        """For their loads. A late answer still counts, but nobody waits for it."""
+        """Ask these replicas for their loads. A late answer still counts, but nobody waits for it."""
         if questions := {id_: asyncio.create_task(self._question(self.curr_replicas[id_])) for id_ in ids}:
             self._questions |= questions
             await asyncio.wait(questions.values(), timeout=self.queue_len_response_deadline_s)
@@ -245,7 +245,7 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
 
 
 def _reply_of(result: Any) -> Any:
-    """Its ObjectRef; None if it travels by gRPC."""
+    """The ObjectRef of a request's reply. None if the reply travels by gRPC."""
     try:
         return result.to_object_ref()
     except RuntimeError as error:

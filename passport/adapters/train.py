@@ -35,7 +35,7 @@ def health_config(*, degraded: bool = True, store: StorePath = None) -> health.H
     A device that is quarantined, computes wrongly or does not answer fails the attempt, and the error names
     it. So does a degraded one, unless `degraded` is False.
     """
-    # Settled here, since the controller has neither this program's variables nor its folder.
+    # Resolve the store here: Train's controller has neither this program's environment nor its folder.
     named = store.path if isinstance(store, Store) else setting("store", store)
     named, absolute = (os.fspath(named), store_path(named)) if named else (None, None)
     host, most_refusals, refusals = socket.gethostname(), _MOST_REFUSALS, list[str]()
@@ -78,7 +78,7 @@ def _held(state: health.HealthState) -> dict[str, set[str]]:
 
 @dataclass
 class _Gate(health.Evaluator):
-    """Decides on one attempt, in Train's controller."""
+    """Decides whether one attempt at training may start. It runs in Train's controller."""
 
     shuns_degraded: bool
     named_store: str | None  # a relative path is the caller's only if the caller runs on the head

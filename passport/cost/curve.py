@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 
 
 class Curve:
-    """Straight lines in work (size ** exponent) from each point to the next.
+    """Interpolates linearly between measured points, with work (size ** exponent) as the x axis.
 
-    That is exact for a fixed overhead plus a rate, and the rate is free to drop at each cache's edge.
+    That is exact for a fixed overhead plus a rate. The rate may differ between points, as it does when the
+    data outgrows a cache.
     """
 
     def __init__(

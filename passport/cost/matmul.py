@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _COLUMNS = ("kernel", "mr", "nr", "m", "k", "n", "seconds")
-_CACHES = 4.0 ** np.arange(6, 11)  # in elements: whatever a core's caches hold, some of these lie near
+_CACHES = 4.0 ** np.arange(6, 11)  # trial cache sizes, in elements. Some lie near any core's real ones
 _BASIC = 3  # padded multiply-adds, tiles and a constant
 _ROWS_PER_TERM = 2  # with fewer timings, only the basic terms are fitted
 
 
 def _terms(mr: Any, nr: Any, m: Any, k: Any, n: Any) -> Vector:
-    """What a product's time is made of. Each term costs something or nothing, so the fit is non-negative."""
+    """What a product's time is made of. No term can save time, so the fitted weights are non-negative."""
     down, across = np.ceil(m / mr), np.ceil(n / nr)
     tiles, whole = down * across, (m // mr) * (n // nr)
     steps = tiles * k

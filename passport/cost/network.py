@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from passport.cost.link_speeds import LinkSpeeds, Measured
 
-_CLOSE = 1.2  # a transfer within this of its estimate changes nothing
-_NOISE_S = 0.02  # that a crowded machine may add to any transfer
+_CLOSE = 1.2  # a transfer within this factor of its estimate changes nothing
+_NOISE_S = 0.02  # the delay that a crowded machine may add to any transfer
 _TELLING_BYTES = 2**20  # a smaller transfer that is late says more about the machine than about the link
-_CONVINCING_S = 0.5  # one such transfer outweighs a mere assumption. Otherwise it takes two in a row
-# A link that was found slow gets no transfers which could show that it is fast again. So that finding lapses,
-# after so many times the transfer's length, which bounds what trying again costs.
+_CONVINCING_S = 0.5  # one slow transfer this long lowers an assumed speed. Otherwise it takes two in a row
+# A link that was found slow is avoided, so no transfer could show that it is fast again. So the finding
+# expires, after this many times the slow transfer's length. That bounds the cost of trying again.
 _KEPT_TIMES, _LEAST_KEPT_S = 20, 10.0
 
 
@@ -32,9 +32,9 @@ class Transfer(NamedTuple):
 
 class _Learned(NamedTuple):
     bytes_per_s: float
-    expected: float  # the speed without it
+    expected: float  # the speed that sweeps alone would suggest
     until: float
-    is_mirrored: bool = False  # from the other direction
+    is_mirrored: bool = False  # it was learned from a transfer in the other direction
 
 
 class Network:
@@ -71,7 +71,7 @@ class Network:
         return size_bytes * s_per_byte + latencies_s
 
     def port_s(self, node: str, size_bytes: float, outward: bool) -> float:
-        """For how long that keeps this node's own link busy."""
+        """For how long a transfer of this size keeps the node's own link busy."""
         return size_bytes / self._links.port_bytes_per_s(node, outward)
 
     def bytes_per_s(self, from_node: str, to_node: str) -> float:

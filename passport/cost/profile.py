@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 Basis = Literal["measured", "fitted", "borrowed", "roofline", "doubtful"]
 Curves = Mapping[tuple[str, int], Curve]  # by dtype and threads
 
-# For a device that never timed a copy: PCIe 3; one channel of DDR4, and the GDDR6 of a small card.
+# Assumed where no copy was timed: PCIe 3 as the link; one DDR4 channel or a small card's GDDR6 as memory.
 _LINK_BYTES_PER_S, _MEMORY_BYTES_PER_S = 6e9, {"cpu": 2e10, "gpu": 3e11}
-# For one that never timed a matrix product: GFLOP/s for each GB/s of memory.
+# Assumed where no matrix product was timed: GFLOP/s for each GB/s of memory bandwidth.
 _BALANCE = {"cpu": 2.0, "gpu": 15.0}
 # Floating-point operations in a unit of a class's work, in billions. Memory bounds the other classes.
 _GIGAFLOPS = {"dense_linear": 1.0, "fft": 1.0, "all_pairs": 16.0, "divergent": 0.3}
@@ -40,7 +40,7 @@ class Profile:
     node: str = ""
     ray_node_id: str = ""
     state: str = "healthy"
-    live_state: str = "healthy"  # should it turn out to be there after all
+    live_state: str = "healthy"  # the state to use if a device that is on record as absent is there after all
     cores: int = 1
     memory_bytes: float = math.inf
     driver_version: str | None = None
@@ -51,8 +51,8 @@ class Profile:
     to_host_bytes_per_s: float = _LINK_BYTES_PER_S
     wrong_classes: frozenset[str] = frozenset()
     load_curves: Callable[[str], Curves] = lambda kernel_class: {}
-    lenders: Sequence["Profile"] = ()  # the devices of its model and driver
-    beside: str | None = None  # the GPU whose side lanes it stands for
+    lenders: Sequence["Profile"] = ()  # devices of its model and driver, whose curves it may borrow
+    beside: str | None = None  # if this stands for a GPU's extra processes in map_batches: that GPU's id
     _curves: dict[str, Curves] = field(default_factory=dict, repr=False)
 
     def latency(self, kernel_class: str, dtype: str, size: float, threads: int = 1) -> Latency:

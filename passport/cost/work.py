@@ -28,7 +28,7 @@ class Work(NamedTuple):
     memory_bytes: int = 0
     solo: bool = False  # never shares a call to a lane, or queues behind one
     priority: int = 0  # higher goes first
-    reader: "Work | None" = None  # the most urgent task that waits for its result; else that goes to the host
+    reader: "Work | None" = None  # the most urgent task that waits for its result, if any
     consumes: bool = False  # it is among the last readers of a large result
     is_mixed: bool = False  # its name covers unlike work, so long runs say nothing against a device
 

@@ -1,4 +1,8 @@
-"""No task starves. Those that were queued when a round of starts began go first once it is over."""
+"""Keeps tasks from starving.
+
+Time is divided into rounds, each of a certain number of task starts. A task that stays queued for a whole
+round is overdue, and goes first.
+"""
 
 import math
 
@@ -20,7 +24,7 @@ class Aging:
         self._tuning = tuning
         self._overdue: list[Sort] = []
         self._serial = 0  # of the newest task when the round began
-        self._ends_at = 0.0  # in tasks started
+        self._ends_at = 0.0  # the round ends once this many tasks have started in all
 
     def update(self) -> None:
         backlog, tuning, started = self._backlog, self._tuning, self._pools.started
@@ -31,7 +35,7 @@ class Aging:
                 backlog.promote(sort, self._serial)
         self._overdue = [sort for sort in self._overdue or backlog.waiting.values() if sort.overdue]
         starts = tuning.round_per_task * (backlog.total + self._path.foreseen) + tuning.least_round
-        # Those that cannot run for now must not hold up the next round.
+        # Overdue tasks that cannot run for now must not hold up the next round.
         if started > self._ends_at + 2 * starts or all(sort.least_s == math.inf for sort in self._overdue):
             for sort in self._overdue:
                 backlog.promote(sort, 0)
@@ -50,7 +54,7 @@ class Aging:
         return offers
 
     def waits_for(self, pool: Pool) -> bool:
-        """Its lanes then take nothing early, so that they fall idle."""
+        """Whether an overdue task waits for this device, whose lanes must then take no work in advance."""
         return any(sort.overdue and self._suited(sort)[pool.index] for sort in self._overdue)
 
     def _suited(self, sort: Sort) -> NDArray[np.bool_]:

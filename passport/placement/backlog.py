@@ -1,4 +1,8 @@
-"""The queue of ready tasks, by sort, with each sort's cost and rank on every device."""
+"""The queue of ready tasks, grouped into sorts (see `sorts.py`).
+
+Each sort has a row in tables that give its cost, load and rank on every device. Ranks are counted in bands:
+one band is a step of `Tuning.band` in the log of load times price.
+"""
 
 import math
 from collections import deque
@@ -15,7 +19,7 @@ from passport.placement.prices import balance
 from passport.placement.sorts import Entry, Sort, coarse
 from passport.placement.tuning import Tuning
 
-_PRIORITY_STEP = 1e4  # bands: it outweighs all else
+_PRIORITY_STEP = 1e4  # bands for each level of priority, enough to outweigh every other part of a score
 _MOST_REMEMBERED = 4096
 
 
@@ -29,16 +33,16 @@ class Backlog:
         self.serial = 0  # of the newest ticket
         self.waiting: dict[int, Sort] = {}  # by row: the sorts that have tickets
         self.prices: Vector = np.ones(0)
-        self.supply = 1.0  # priced lane-seconds for each second
+        self.supply = 1.0  # the sum of all lanes' prices: the priced work that the fleet does in a second
         self._by_work: dict[Work, Sort] = {}
         self._by_key: dict[Hashable, Sort] = {}
         self._spare_rows: list[int] = []
         self._withdrawn: set[int] = set()
         self._places: dict[Hashable, tuple[Sort, int]] = {}
-        self._value = 0.0  # of all tickets
+        self._value = 0.0  # the priced work of all queued tasks
         self._churn = 0  # tickets in or out since the prices were balanced
         self._priced_total = 0
-        self._unrefreshed = 0  # updates
+        self._unrefreshed = 0  # calls of `update` since the estimates were refreshed
         self._foreseen: tuple[Vector, Vector] | None = None
         self._most_lost_s = math.inf
         self._allocate(8)
@@ -69,7 +73,7 @@ class Backlog:
         return float(self.tail_s.max()) if self.total else 0.0
 
     def longest_path_s(self) -> float:
-        """That begins with a queued task."""
+        """The longest path through the graph that begins with a queued task."""
         return float((self.tail_s + self._least_s)[self.counts > 0].max()) if self.total else 0.0
 
     # Tickets
@@ -79,13 +83,13 @@ class Backlog:
         return self._enter((tail_s, -self.serial, ticket), work)
 
     def quote(self, work: Work) -> Sort:
-        """With its costs up to date. Nothing is queued."""
+        """The sort that this work belongs to, with its costs up to date. Nothing is queued."""
         sort = self._by_work.get(work) or self._classify(work)
         self._refresh(sort)
         return sort
 
     def ranks(self, sort: Sort) -> Vector:
-        """By device, at the present prices. The sort need not have tasks in the queue."""
+        """The sort's rank on each device, at the present prices. It need not have tasks in the queue."""
         if not sort.is_priced:
             self._price(sort)
         return self.rank[sort.row]
@@ -100,7 +104,7 @@ class Backlog:
             self._count(place[0], -1)
 
     def take(self, sort: Sort, count: int, urgent: bool = True) -> list[Entry]:
-        """From the urgent end of its queue, or from the other."""
+        """Remove `count` of the sort's tasks: the most urgent ones, or else the least urgent."""
         queue, urgent = sort.queue, urgent or not sort.has_slacker_end
         entries: list[Entry] = []
         while len(entries) < count:
@@ -232,8 +236,11 @@ class Backlog:
                 self._rebalance()
 
     def foresee(self, loads_s: Vector, counts: Vector, most_lost_s: float) -> Vector:
-        """Prices also count these tasks, which are not ready, and no device where a task would lose more than
-        `most_lost_s`. `loads_s` is by kind and device. Returns each kind's share of the fleet's time."""
+        """Make prices also count tasks that are not ready yet. `loads_s` is by kind of task and by device.
+
+        A device is left out for a task that would lose more than `most_lost_s` there. Returns, for each
+        kind, the time that one task would take if it were spread over the whole fleet.
+        """
         self._most_lost_s = most_lost_s
         loads_s = self._in_time(loads_s, loads_s)
         self._foreseen = loads_s, counts
@@ -245,7 +252,7 @@ class Backlog:
         self._rebalance(False)
 
     def _in_time(self, loads_s: Vector, costs_s: Vector) -> Vector:
-        """Infinite where a task cannot run, or would end too late."""
+        """The loads, made infinite where a task cannot run or would end too late."""
         most_s = costs_s.min(axis=-1, keepdims=True) * self._tuning.suited + self._most_lost_s
         return np.where((loads_s > 0) & (costs_s <= most_s), loads_s, np.inf)
 

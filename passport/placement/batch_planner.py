@@ -9,8 +9,8 @@ from passport.placement.batch_sizes import BatchSizer
 
 _CALL_S = 1e-3  # the caller's own time for a batch, which all lanes share
 _DEPTH = 2  # batches for each lane: one computes, and one is on its way
-_SHRUNK_IN_FIXED = 8  # a batch that takes only so many times its fixed cost is not halved near the end
-# How overdue a batch must be before an idle device gets it too: one that has been timed, and any other.
+_SHRUNK_IN_FIXED = 8  # near the end, a batch is not halved below this many times its fixed cost
+# How overdue a batch must be before an idle device gets it too: if that device has been timed, and if not.
 _PATIENCE_S, _PATIENCE_UNTIMED_S = 0.25, 5.0
 _STEADY_S, _WORTH_S = 1.0, 2.0
 
@@ -19,7 +19,7 @@ _STEADY_S, _WORTH_S = 1.0, 2.0
 class Span:
     start: int
     stop: int
-    node: str | None = None  # that has fetched its block
+    node: str | None = None  # the node that has fetched the block of these rows
     runs: int = 0  # under way
     moves: int = 0
     is_done: bool = False
@@ -39,7 +39,7 @@ class Device:
     idle_at: float = math.inf  # when it last had a lane with no batch, or was not timed yet
 
     def busy_s(self, now: float) -> float:
-        """Of all its lanes together. A batch that is overdue is expected to take as long again."""
+        """Work left on all its lanes together. A batch that is t seconds overdue is given t more."""
         return sum(max(min(b.due_at - now, b.predicted_s), now - b.due_at) for b in self.batches)
 
     def wait_s(self, now: float) -> float:
@@ -65,7 +65,10 @@ class BatchPlanner:
         self.known_rows = self.free_rows = 0
 
     def set_devices(self, devices: Mapping[str, tuple[str, int]]) -> None:
-        """Each with its node and lanes. With none, the Fleet gets a batch, and waits or says why not."""
+        """`devices` gives each device's node and number of lanes.
+
+        If it is empty, a batch goes to the Fleet unplaced. The Fleet waits for a device, or says why not.
+        """
         for id_ in devices.keys() | self._devices.keys():
             device = self._devices.setdefault(id_, Device(id_))
             device.node, device.lanes = devices.get(id_, (device.node, 0))
@@ -82,11 +85,11 @@ class BatchPlanner:
         self.free_rows += count
 
     def rows_ahead(self) -> int:
-        """How many free rows it takes to fill the lanes, and to see the end in time."""
+        """How many rows to read in advance: enough to fill the lanes, and to see the end coming."""
         return (_DEPTH + 1) * sum(device.lanes * device.sizer.size() for device in self._usable)
 
     def behind(self, now: float, is_end_known: bool) -> set[str]:
-        """The devices that have had no pause for a while, if enough work is left to start more lanes for."""
+        """The devices that have been busy without a pause, if enough work is left to repay more lanes."""
         rate = sum(device.lanes * device.sizer.rate for device in self._usable)
         if is_end_known and self.free_rows < _WORTH_S * rate:
             return set()
@@ -178,7 +181,7 @@ class BatchPlanner:
         self.returned(batch)
 
     def returned(self, batch: Batch) -> None:
-        """Unless its rows are done, or under way elsewhere, they are free again."""
+        """Take back a batch. Its rows are free again, unless they are done or under way elsewhere."""
         span = batch.span
         del batch.device.batches[batch]
         span.runs -= 1

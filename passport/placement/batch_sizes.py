@@ -4,15 +4,17 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-_GAIN = 0.02  # what twice the rows must save on each row: small batches end sooner and need less memory
-_QUICK_S = 0.25  # up to here sizes grow fourfold, and then twofold
-_LONGEST_S, _LONGEST_IN_SHORTEST = 1.0, 20  # a batch may take either: the second dwarfs any fixed cost
+_GAIN = 0.02  # doubling a batch must save this share per row. Small ones end sooner and need less memory
+_QUICK_S = 0.25  # while batches are shorter than this, sizes grow fourfold. After that, twofold
+# A batch may take a second, or 20 times as long as one row. By then its fixed cost no longer matters.
+_LONGEST_S, _LONGEST_IN_SHORTEST = 1.0, 20
 _MOST_BYTES = 2**26  # of a batch and its result: each lane has two under way
-_RETRIED = (0, 0, 0, 1, 0, 0, 0, -1, 0, 0, 0, 2)  # doublings beside the best size, so that no outlier sticks
+# Sizes near the best are tried again in this cycle, in doublings, so that one bad timing does not last.
+_RETRIED = (0, 0, 0, 1, 0, 0, 0, -1, 0, 0, 0, 2)
 _CLOSE = 1.2  # a size that was slower than the best by this factor, twice, is not tried again
 _SAMPLES = 4
 _GAP_S = 2e-3  # the most that a lane loses between two batches, while the caller keeps up
-_CALLER_SHARE = 0.2  # of its time, with which it surely does
+_CALLER_SHARE = 0.2  # the caller surely keeps up if serving batches takes at most this share of its time
 
 
 class _Timing(NamedTuple):
@@ -30,7 +32,7 @@ class BatchSizer:
         self._typical: dict[int, _Timing] = {}
         self._poor: set[int] = set()
         self.runs = self._best = 0
-        self.fixed_s = self.row_s = 0.0  # a line through the shortest batch and the best one
+        self.fixed_s = self.row_s = 0.0  # a batch takes fixed_s + rows * row_s: a line through two timings
 
     @property
     def is_timed(self) -> bool:

@@ -6,7 +6,7 @@ from passport.placement.tuning import Tuning
 
 
 def batch_size(sort: Sort, pool: Pool, horizon_s: float, leeway_s: float, tuning: Tuning) -> int:
-    """No more than leaves the other lanes their share, unless a call would cost more than it saves."""
+    """Few enough to leave other lanes their share of the queue, but enough to be worth a call."""
     if sort.count == 1 or not sort.is_plain(pool.index):
         return 1
     fair_s = max(horizon_s * tuning.fair_share, tuning.call_s if pool.is_cpu else tuning.least_gpu_batch_s)

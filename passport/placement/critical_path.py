@@ -31,7 +31,7 @@ class _Kind:
     work: Work
     is_sized: bool
     step_s: float = 0.0  # its length on a path
-    share_s: float = 0.0  # of the whole fleet's time
+    share_s: float = 0.0  # one task's time, if it were spread over the whole fleet
 
 
 class CriticalPath:
@@ -40,13 +40,13 @@ class CriticalPath:
         self._backlog = backlog
         self._tuning = tuning
         # Held weakly, since a task may fail or be cancelled with no event.
-        self._foreseen: dict[ref[Value], _Kind] = {}  # inputs before their readers
-        self._tails: dict[ref[Value], tuple[float, ref[Value]]] = {}  # and the next task on that path
+        self._foreseen: dict[ref[Value], _Kind] = {}  # in order: each task comes before its readers
+        self._tails: dict[ref[Value], tuple[float, ref[Value]]] = {}  # a tail, and the first task on it
         self._kinds: dict[Hashable, _Kind] = {}  # by work, and by coarse work
         self._latest: dict[Hashable, Work] = {}  # by function: the last task whose size was known
         self._running: dict[int, tuple[float, float]] = {}  # by a run's id: its path's end, and its tail
         self._foreseen_s = 0.0  # the fleet's time for all that is foreseen
-        self._held: tuple[Hashable, float] = None, 0.0  # as of when, and the same for what lanes hold
+        self._held: tuple[Hashable, float] = None, 0.0  # a cache: its key, and the time for lanes' work
         self._changes = 0.0  # since the last walk
         self._walked_at = self._grew_at = -math.inf
         self._rest_s = 0.0  # until the next walk, if the graph stays as it is
@@ -70,7 +70,7 @@ class CriticalPath:
         self._changes += 1
 
     def release(self, ticket: Hashable) -> bool:
-        """It waits no longer. Returns whether it was foreseen."""
+        """Note that a task no longer waits for others. Returns whether it was foreseen."""
         kind = self._foreseen.pop(ref(ticket), None) if self._foreseen and type(ticket) is Value else None
         if kind:
             self._foreseen_s = max(self._foreseen_s - kind.share_s, 0.0)
@@ -109,7 +109,7 @@ class CriticalPath:
         return work, tail_s
 
     def _as_reader(self, task: Value, kind: _Kind) -> Work:
-        """With the largest input that it has so far, which draws the others to its node."""
+        """A reader's work, with its largest input so far. Other inputs are best made on that input's node."""
         work = self._work_of(kind)
         if self._pools.nodes > 1 and len(task.inputs) <= self._tuning.few_readers:
             made = [value.facts for value in task.inputs if value.facts and value.facts.uses <= 1]
@@ -118,7 +118,7 @@ class CriticalPath:
         return work
 
     def _work_of(self, kind: _Kind) -> Work:
-        """One whose size is not known yet is taken to be like the last of its function."""
+        """A task whose size is not known yet is assumed to be as large as its function's latest task."""
         work = kind.work
         if not kind.is_sized and (like := self._latest.get(work[:2])) and like.size != work.size:
             kind.work = work._replace(size=like.size, dtype=like.dtype)
@@ -132,7 +132,7 @@ class CriticalPath:
         return self._tails.get(ref(ticket), (0.0,))[0] if type(ticket) is Value else 0.0
 
     def is_next(self, task: Value) -> bool:
-        """Whether no other task has a longer path behind some input that it waits for."""
+        """Whether the task is the most urgent reader of some input that it still waits for."""
         key = ref(task)
         lacking = (value for value in task.inputs if value.state is not State.DONE)
         return any(self._tails.get(ref(value), (0.0, key))[1] is key for value in lacking)
@@ -160,7 +160,7 @@ class CriticalPath:
         return share * max(self.remaining_s() - start_s - length_s - tail_s, 0.0)
 
     def leeway_s(self, lane: Lane) -> float:
-        """For how long the lane may be bound, before the readers of what runs or is queued must start."""
+        """For how long the lane may be kept busy before readers of running or queued tasks must start."""
         if not self._foreseen or not self._tuning.keeps_leeway:
             return math.inf
         tails = [self._running[id(run)][1] for run in lane.runs if id(run) in self._running]
@@ -212,18 +212,19 @@ class CriticalPath:
         self._changes, self._walked, self._walked_at = 0, len(foreseen) + 1, self._pools.now
 
     def _weigh(self, kind: _Kind) -> Vector:
-        """Set its length on a path. Returns its load on each device."""
+        """Set the kind's length on a path. Returns its load on each device."""
         sort = self._backlog.quote(self._work_of(kind))
         least_s, kind.step_s = float(sort.compute_s.min()), self._tuning.round_trip_s
         if least_s == math.inf:
             return sort.compute_s
-        # With no size and no timing it is a wild guess, and too long a graph would let slow devices in.
+        # With no size and no timing, the estimate is a wild guess, and is ignored. An overestimate
+        # would give tasks false slack, and let slow devices take them.
         if kind.work.size is not None or sort.timed.any():
             kind.step_s = least_s
         return sort.compute_s * sort.doubt * self._pools.lanes_taken(kind.work) * (kind.step_s / least_s)
 
     def _price(self, counts: Counter[_Kind], loads_s: Vector) -> None:
-        """Which devices can help depends on the graph's length, and that on which help."""
+        """Which devices can help depends on the graph's length, and the reverse. So it may take two goes."""
         numbers = np.array(list(counts.values()), float)
         for _ in range(2):
             length_s = self.remaining_s()

@@ -33,7 +33,7 @@ class Declining:
         self._tuning = tuning
 
     def accepts(self, sort: Sort, pool: Pool, delay_s: float = 0.0, urgent: bool = True) -> bool:
-        """Of the sort's most urgent task, or its least."""
+        """Whether the device should take the sort's most urgent task; or its least, if not `urgent`."""
         backlog, pools, tie = self._backlog, self._pools, self._tuning.tie
         in_graph = self._path.involves(sort.work)
         cost_s = sort.cautious_s if in_graph else backlog.cost_s[sort.row]
@@ -53,7 +53,7 @@ class Declining:
                 return bool(end_s <= tie * (self.waits_s() + cost_s).min())
             if end_s <= backlog.horizon_s + self._path.ahead_of_s(tail_s):
                 return True
-        if end_s <= backlog.horizon_s:  # a short cut: waiting takes about as long
+        if end_s <= backlog.horizon_s:  # the queue will last that long anyway
             return True
         if self._stream.active:
             tolled_s = cost_s * pools.toll
@@ -69,12 +69,12 @@ class Declining:
         return copy_s > sort.least_s and any(source.on_card for source in sort.work.sources)
 
     def costs_now_s(self, sort: Sort) -> Vector:
-        """By device, with the wait for links."""
+        """The sort's cost on each device, including the wait for links."""
         cost_s = self._backlog.cost_s[sort.row]
         return cost_s + self._links.margins_s(sort) if sort.routes else cost_s
 
     def waits_s(self) -> Vector:
-        """By device, until a ready or opening lane is free."""
+        """For each device, the time until a ready or opening lane is free."""
         pools, lateness = self._pools, self._tuning.lateness
         ahead_s = pools.free_at - pools.now
         waits_s = np.where(pools.idle > 0, 0.0, np.maximum(ahead_s, lateness * np.maximum(-ahead_s, 0)))
@@ -85,7 +85,7 @@ class Declining:
         return waits_s
 
     def end_by_waiting_s(self, sort: Sort, below_s: float, waits_s: Vector, spare: Vector) -> float:
-        """When a sort's last task would end, were the queue left to devices quicker than `below_s`."""
+        """When the sort's last task would end if only devices with a cost under `below_s` ran the queue."""
         backlog, pools = self._backlog, self._pools
         cost_s = self.costs_now_s(sort)
         others = np.flatnonzero((cost_s < below_s) & (waits_s < np.inf))

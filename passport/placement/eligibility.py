@@ -24,10 +24,10 @@ class Eligibility:
         self._policy = policy
         self._max_cpus = max_cpus
         self._fits: dict[Work, NDArray[np.bool_]] = {}
-        self._refusal = ""  # of the policy, about the task it saw last
+        self._refusal = ""  # why the policy ruled out devices for the last task that it saw
 
     def forget(self) -> None:
-        """After the devices changed."""
+        """Call it after the devices have changed."""
         self._fits.clear()
 
     def allowed(self, work: Work) -> NDArray[np.bool_]:

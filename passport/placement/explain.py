@@ -18,7 +18,7 @@ from passport.placement.values import Value
 
 
 class Verdict(NamedTuple):
-    """One device's offer for a task. One that is ruled out has no times."""
+    """How a task would fare on one device. A device that is ruled out has no times."""
 
     node: str
     device_id: str
@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
     finish_s: float | None
     basis: str | None  # learned, measured, fitted, borrowed, roofline, doubtful or guessed
     chosen: bool
-    reason: str | None  # why not
+    reason: str | None  # why it was not chosen
     onward_s: float | None = None  # what its reader loses by a result made here. It is part of `finish_s`
     tail_s: float = 0.0  # the longest path of tasks that wait for it
     slack_s: float | None = None  # how much later it could finish, without lengthening the graph
@@ -121,7 +121,7 @@ def planner_with(
 
 
 def explain_chain(planner: Planner, work: Work, readers: int) -> list[Verdict]:
-    """For a task that so many like it follow, each reading the result of the one before."""
+    """Explain the first task of a chain, which `readers` more tasks of the same kind follow."""
     chain = [Value()]
     for _ in range(readers):
         chain.append(Value(inputs=(chain[-1],)))

@@ -1,4 +1,8 @@
-"""Now and then a task goes to the idle device that ran its function longest ago, so that no error sticks."""
+"""Corrects wrong estimates, which would otherwise keep a device unused for ever.
+
+Now and then a task goes to the idle device that ran its function longest ago. Finished work earns a budget of
+time, and each such trial spends what it is expected to lose.
+"""
 
 import numpy as np
 
@@ -16,7 +20,7 @@ class Exploring:
         self._path = path
         self._tuning = tuning
         self.step = 0  # counts decisions
-        self._earned_s = 0.0  # work done since the last trial, in time on the wall
+        self._earned_s = 0.0  # the budget: wall-clock time of finished work, less what trials have spent
         self._last_tried: dict[tuple[int, int], int] = {}  # function and device -> step
 
     def started(self, sort: Sort, pool: Pool) -> None:
@@ -26,7 +30,7 @@ class Exploring:
         self._earned_s += seconds / max(self._pools.running, 1)
 
     def choose(self, sort: Sort) -> Pool | None:
-        """A device to try, if what that may lose has been earned."""
+        """A device to try, if the budget covers the time that the trial may lose."""
         pools, tuning, function = self._pools, self._tuning, sort.function
         if self.step % tuning.explore_every or sort.count > pools.ready.sum() * tuning.explore_queue:
             return None

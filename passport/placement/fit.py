@@ -7,7 +7,7 @@ _GPU_FOOTPRINT = 2  # the inputs, and a result as large
 
 
 def misfit(work: Work, profile: Profile, lanes: int) -> str | None:
-    """Why not; None if it can."""
+    """Why the task cannot run on the device, or None if it can."""
     kind = profile.device_kind
     if profile.state in UNUSABLE:
         return profile.state
@@ -34,7 +34,7 @@ def misfit(work: Work, profile: Profile, lanes: int) -> str | None:
 
 
 def no_fit_message(work: Work, reasons: dict[str, str]) -> str:
-    """`reasons` are by device. Alike ones are given once."""
+    """`reasons` are by device. Equal ones are listed once."""
     examples = {reason: device_id for device_id, reason in reversed(reasons.items())}
     listed = "; ".join(f"{device_id}: {reason}" for reason, device_id in list(examples.items())[:4])
     return f"no device can run {work.function or 'the task'} ({listed})"

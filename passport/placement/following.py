@@ -1,6 +1,7 @@
-"""Choosing the tasks that go to a lane before its own results, which they read, exist.
+"""Chooses tasks to send ahead: to the lane that is making their inputs, before those inputs exist.
 
-Such a task is a follower. If the lane does not make its inputs after all, it comes back and waits as usual.
+Such a task is a follower. If the lane does not make its inputs after all, the task comes back and waits as
+usual. `sending_ahead.py` decides whether sending one pays.
 """
 
 import heapq
@@ -41,7 +42,7 @@ class Following[B: Batch](ABC):
 
     @abstractmethod
     def priority(self, task: Value) -> int | None:
-        """None if it must wait for its inputs."""
+        """The task's priority. None if it may not be sent ahead."""
 
     @abstractmethod
     def is_at_lane(self, batch: B) -> bool: ...
@@ -52,15 +53,15 @@ class Following[B: Batch](ABC):
 
     @abstractmethod
     def can_read(self, value: Value, lane: LaneId) -> bool:
-        """Whether it exists, and not on another card alone."""
+        """Whether the value exists where this lane can get it: not only on another GPU."""
 
     @abstractmethod
     def work(self, task: Value, lane: LaneId) -> Work | None:
-        """As it will be on that lane. None if there is no telling."""
+        """The task's work as it will be on that lane. None if that cannot be known yet."""
 
     @abstractmethod
     def start(self, task: Value) -> bool:
-        """False if it is no longer wanted."""
+        """Mark the task as running. False if it is no longer wanted."""
 
     @abstractmethod
     def dispatch(self, run: Run) -> B: ...
@@ -73,7 +74,7 @@ class Following[B: Batch](ABC):
                 _push(self._candidates.setdefault(latest, []), task, priority)
 
     def send(self) -> None:
-        """At most one batch to each lane. The planner must have heard all events so far."""
+        """Send at most one batch to each lane. The planner must have been given all events so far."""
         lanes: dict[LaneId, list[Heap]] = {}
         for batch, heap in list(self._candidates.items()):
             if heap and self.is_at_lane(batch):

@@ -20,7 +20,7 @@ class Gang(NamedTuple):
 
 
 def bad_device(devices: Sequence[Profile], shuns_degraded: bool) -> Profile | None:
-    """One that rules out its whole node, since Ray picks the device within a node."""
+    """A device that rules out its whole node, if any. Ray picks the device within a node."""
     states = (*UNUSABLE, "degraded") if shuns_degraded else UNUSABLE
     return next((device for device in devices if device.state in states), None)
 

@@ -59,7 +59,7 @@ class Graph:
 
     @staticmethod
     def is_readable(value: Value) -> bool:
-        """An input of an active task may cease to be."""
+        """Whether the value can be read now. Even an active task's input may have been lost since."""
         return value.state is DONE and not (value.host and value.host.lost)
 
     def close(self, held: Iterable[Value]) -> None:
@@ -86,7 +86,8 @@ class Graph:
             task.may_stay = not task.faults and task.retries > 0
             if task.inputs:
                 weigh(task)
-                # Decided now, since its reader may have written to it before the graph hears that it is made.
+                # Decide now whether the result may stay on the GPU only. By the time the graph hears that
+                # it was made, its reader may have overwritten it.
                 like_bytes = max(value.facts.size_bytes if value.facts else 0 for value in task.inputs)
                 if keeps_too_much(task, like_bytes, self._spare_bytes):
                     task.may_stay, task.kept_bytes, task.path_bytes = False, like_bytes, like_bytes
@@ -271,7 +272,7 @@ class Graph:
     # Values
 
     def _lodge(self, value: Value, node_id: str | None) -> None:
-        """It is in that node's store. With no node, it is small or another's."""
+        """Record that the value is in that node's object store. A small or foreign value has no node."""
         if node_id and node_id != self._home:
             # A node that is not known has left for good.
             value.host = self._hosts.get(node_id) or Host(node_id, lost=True)
@@ -315,7 +316,7 @@ class Graph:
                 self._begin(value)
 
     def _free_if_unused(self, value: Value) -> None:
-        """One that cannot be made again lives on for as long as a job that read it is kept."""
+        """A value that cannot be made again is kept for as long as a job that read it is kept."""
         if value.held or value.readers or value in self._saving:
             return
         self._free_on_gpus(value)

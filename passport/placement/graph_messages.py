@@ -24,11 +24,11 @@ class Made(NamedTuple):
     facts: Facts | None = None
     node_id: str | None = None
     inline_bytes: int = 0  # of a small one
-    card: Hashable = None  # the lane that alone has it
+    card: Hashable = None  # the GPU's lane, if the value lies only there
 
 
 class Failed(NamedTuple):
-    """Also of a task that was cancelled."""
+    """A task ended with an error, or was cancelled."""
 
     task: Value
     error: BaseException
@@ -96,7 +96,7 @@ class NodeLost(NamedTuple):
 
 
 class CardClosing(NamedTuple):
-    """All that lies on it is wanted. With None, on any card."""
+    """A GPU's lane is closing, so its values must move to the object store. None means every GPU."""
 
     card: Hashable
 
@@ -124,7 +124,7 @@ class Find(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Copy this value from a card to its node, or from another node home. Answer with Saved."""
+    """Copy this value from a card to its node, or from another node to the caller's. Answer with Saved."""
 
     value: Value
     data: Any

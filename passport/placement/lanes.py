@@ -1,4 +1,8 @@
-"""The planner's picture of the lanes: who holds what, and when each expects to be free."""
+"""The planner's record of the lanes: the work that each holds, and when it should be free.
+
+A task that needs several cores is called wide. It runs in one lane, the host, and borrows the cores of other
+lanes, its guests.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -19,7 +23,7 @@ class Lane:
     open_s: float
     state: LaneState = CLOSED
     runs: list[Run] = field(default_factory=list)  # the one running, and those behind it
-    until: float = 0.0  # when it should be free; of an idle lane, since when it is
+    until: float = 0.0  # when it should be free. For an idle lane: when it became idle
     host: "Lane | None" = None  # the lane whose wide task uses this core
     guests: list["Lane"] = field(default_factory=list)
 
@@ -35,7 +39,7 @@ class Pool:
     index: int
     profile: Profile
     lanes: list[Lane] = field(default_factory=list)
-    idle: list[Lane] = field(default_factory=list)  # empty while down; the last was used last, and is warmest
+    idle: list[Lane] = field(default_factory=list)  # the most recently used comes last. Empty while down
     down: str | None = None  # why it gets no work
     gone: bool = False
     departed: bool = False
@@ -44,7 +48,7 @@ class Pool:
     memory_bytes: float = math.inf
     used_bytes: int = 0
     forgone_s: float = 0.0  # what opening it would have saved so far
-    gathering: bool = False  # keeps its idle lanes for a wide task
+    gathering: bool = False  # it keeps idle lanes unused until a wide task has enough
 
     @property
     def is_cpu(self) -> bool:
@@ -86,13 +90,13 @@ class Pools:
             self.free_at,  # the soonest among the ready lanes; inf if there is none
             self.opened_at,  # the soonest among the opening lanes
             self.open_s,  # the least among the closed lanes
-            self.unless_idle,  # 0 or inf, to add to costs
+            self.unless_idle,  # 0 if a lane is idle, else inf. Added to costs, it rules out busy devices
             self.crowding,  # the share of recent arrivals that found no lane idle
-            self.toll,  # the waiting that a second of work there causes in all, its own included
+            self.toll,  # a factor on costs: the total waiting that one second of work there causes
         ) = self._table
 
     def add(self, profile: Profile) -> Pool:
-        """In the place of a departed device if there is one, so that a changing fleet does not grow."""
+        """Reuses the index of a departed device, so that the tables do not grow as nodes come and go."""
         old = next((pool for pool in self.all if pool.departed and not pool.held), None)
         pool = self.by_id[profile.device_id] = Pool(old.index if old else len(self.all), profile)
         if old:

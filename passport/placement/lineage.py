@@ -8,7 +8,11 @@ _MOST_KEPT_WITH_ROOM = 64  # by then, saving it costs little beside the work tha
 
 
 def weigh(task: Value) -> None:
-    """An input's cost is shared among its readers. Some keep nothing, so the heaviest path counts too."""
+    """Set the bytes that must be kept to run this task again.
+
+    An input's bytes are shared among its readers. That undercounts when the other readers keep nothing, so
+    the heaviest path of inputs is counted too.
+    """
     task.kept_bytes = task.path_bytes = task.job_bytes
     heaviest_bytes = 0.0
     for value in task.inputs:

@@ -1,4 +1,4 @@
-"""Transfers over one link share it, however many lanes lie behind it.
+"""Tracks how busy each node's network link is. All lanes of a node share that link.
 
 Each node has a link in and a link out. A task books them for its inputs and its result, and a later task
 counts the wait.
@@ -25,7 +25,7 @@ class LinkQueues:
     def clear(self) -> None:
         """After the devices or the links' speeds changed."""
         self._free_at: dict[Port, float] = {}
-        self._by_device = np.zeros((2, len(self._pools.all)))  # the same: in, and out
+        self._by_device = np.zeros((2, len(self._pools.all)))  # when its node's links in and out are free
         self._booked: dict[int, list[tuple[Port, float, float]]] = {}  # by a run's id: seconds, and their end
         self._devices: defaultdict[str, list[int]] = defaultdict(list)  # by node
 
@@ -35,7 +35,7 @@ class LinkQueues:
         for hub, outward, seconds, _ in sort.routes:
             at = np.maximum(self._by_device[int(not outward)], self._free_at.get((hub, outward), 0.0))
             free_at = np.maximum(free_at, (seconds > 0) * at - (0 if outward else sort.busy_s))
-        # The first task waits for the whole of a shared input, which pays once as much was lost without it.
+        # The first task waits for the whole of a shared input. Time lost by not moving it offsets that.
         return np.maximum(free_at - now, 0) + np.maximum(sort.upfront_s - sort.forgone_s, 0)
 
     def margins_s(self, sort: Sort) -> Vector:
@@ -44,7 +44,7 @@ class LinkQueues:
         return self.delays_s(sort) + self._doubt * own_s
 
     def book(self, sort: Sort, pool: Pool, run: Run) -> float:
-        """Returns how long its lane waits for other transfers."""
+        """Reserve the links for a run's transfers. Returns how long its lane waits for other transfers."""
         now, node, count = self._pools.now, pool.profile.ray_node_id, len(run.tickets)
         input_end, own_total_s = now, 0.0
         for hub, outward, seconds, hub_s in sort.routes:

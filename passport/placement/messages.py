@@ -59,7 +59,7 @@ class Capacity(NamedTuple):
 
 
 class LinksMeasured(NamedTuple):
-    """All that sweeps have found, with Ray's ids for the nodes."""
+    """All link speeds that sweeps have measured, with Ray's ids for the nodes."""
 
     links: list[Measured]
 
@@ -98,7 +98,7 @@ class Followed(NamedTuple):
 
 
 class Withdrawn(NamedTuple):
-    """Of a ticket that is still queued."""
+    """A task that is still queued is no longer wanted."""
 
     ticket: Hashable
 

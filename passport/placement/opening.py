@@ -42,7 +42,10 @@ class Opening:
                 self.open(pool)
 
     def note_waiting(self, seconds: float) -> None:
-        """A busy lane may always seem about to be free, and yet go to other tasks each time."""
+        """Count the time that tasks wait for a device towards opening another lane on it.
+
+        Otherwise a busy lane could always seem about to be free, and yet go to other tasks each time.
+        """
         backlog, pools = self._backlog, self._pools
         if backlog.total and pools.openable:
             cost_s = backlog.cost_s[list(backlog.waiting)]

@@ -1,7 +1,8 @@
 """The planner: events in, instructions out.
 
-Tasks stay in one queue until a lane is free. That lane takes the sort of task that ranks highest for its
-device, unless it declines it. Each mechanism has a file of its own, and their numbers are in `tuning.py`.
+Tasks stay in one queue until a lane is free. That lane takes a task from the group that ranks highest for its
+device, unless the task would end sooner by waiting. Each mechanism has a file of its own, and their constants
+are in `tuning.py`. The package's `__init__.py` defines the terms.
 """
 
 import math
@@ -30,7 +31,7 @@ from passport.placement.streaming import Streaming
 from passport.placement.tuning import DEFAULT, Tuning
 from passport.placement.values import Value
 
-# What the lanes' side must know too.
+# Limits on batches that code outside the planner needs too.
 BATCH_S, GPU_BATCH_S, MOST_BATCHED = DEFAULT.batch_s, DEFAULT.gpu_batch_s, DEFAULT.most_batched
 
 
@@ -96,13 +97,13 @@ class Planner:
     ) -> float | None:
         """A task's time on the lane that makes its inputs, if it should be sent there before they exist.
 
-        They are expected at `ready_at`. `added_s` of such tasks are already chosen to go before it. With the
-        `task` itself, its urgency and its readers count too.
+        The inputs are expected at `ready_at`. Tasks that take `added_s` seconds are already chosen to go
+        before it. If `task` is given, its urgency and its readers count too.
         """
         return self._ahead.quote(self.pools.lane(lane_id), work, ready_at, added_s, task)
 
     def least_priority_behind(self, lane_id: m.LaneId) -> float:
-        """What a task needs to be sent ahead to this lane now. Infinite if none may be."""
+        """The least priority with which a task may be sent ahead to this lane now. Infinite if none may."""
         return self._ahead.least_priority(self.pools.lane(lane_id))
 
     # Deciding
@@ -196,7 +197,7 @@ class Planner:
     def _transferred(self, event: m.Transferred) -> None:
         if event.transfer.from_node:
             self.estimator.network.observe(event.transfer, self.pools.now)
-        # Queued tasks may read the same values. Looking is worth a few percent of the transfers' time.
+        # Queued tasks may read the values that moved. Checking may take a few percent of the transfers' time.
         self._transferred_s += event.transfer.seconds
         if self._transferred_s > self._tuning.walk_s * self.backlog.total:
             self._transferred_s = 0.0
@@ -211,7 +212,7 @@ class Planner:
     def _lane_changed(self, event: m.LaneChanged) -> None:
         lane = self.pools.lane(event.lane)
         if lane.state is CLOSED and event.state is not CLOSED:
-            # The news crossed an order to close it, which would leave the two sides at odds.
+            # The lane changed while an order to close it was pending. Drop the order, so both sides agree.
             self._out[:] = [out for out in self._out if type(out) is not m.Close or out.lane != lane.id]
         unwanted = lane.pool.down or lane.pool.held + (lane.state is CLOSED) > lane.pool.most_lanes
         if lane.pool.is_cpu and lane.state is not OPENING and self.pools.cpu_lanes >= self.max_cpus:

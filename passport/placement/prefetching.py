@@ -1,4 +1,7 @@
-"""A second run for each lane hides the round trip, and on a GPU overlaps copies with computing."""
+"""Sends a busy lane its next run in advance.
+
+That hides the round trip to the caller. On a GPU it also lets copies overlap with computing.
+"""
 
 from dataclasses import dataclass
 
@@ -27,7 +30,7 @@ class Prefetching:
         roomy = self._starting.roomy
         while roomy and self._backlog.total:
             lane = next(iter(roomy))
-            if lane.pool.is_cpu and self._backlog.total <= lane.pool.held:  # one for each, as they fall idle
+            if lane.pool.is_cpu and self._backlog.total <= lane.pool.held:  # leave these to idle lanes
                 return
             del roomy[lane]
             self._aging.update()

@@ -1,7 +1,8 @@
 """What a second of each device is worth to the queue as it stands.
 
-These are the dual variables of the linear programme that minimises the time at which all work ends. A task
-belongs where its priced cost is least, which is comparative advantage for any number of unlike devices.
+A linear program spreads the queue over the devices so that all work ends as early as possible. The prices are
+its dual values. A task belongs where its time multiplied by the price is least. That gives each device the
+work at which it is relatively best, for any number of unlike devices.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ from passport.cost.estimator import Vector
 
 _SHARPNESS = (2, 4, 8, 16, 32)
 _STEPS = 8
-_LEVEL = 0.01  # ends closer than this count as level
+_LEVEL = 0.01  # finish times within this share of each other count as equal
 _FREE = -12  # the log of the least price, which a device has if there is too little work that it can do
 
 
@@ -18,7 +19,8 @@ def balance(loads_s: Vector, counts: Vector, lanes: Vector, prices: Vector) -> V
     """Raise the price of devices in demand, and lower the others', until all would finish together.
 
     `loads_s` is lane-seconds by sort of task and device, inf where it cannot run. Each sort spreads itself
-    over the devices that are nearly cheapest for it, ever more choosily. `prices` is where to start.
+    over the devices that are nearly cheapest for it, and "nearly" gets stricter with each value of
+    `_SHARPNESS`. `prices` is where to start.
     """
     used = np.isfinite(loads_s).any(axis=0) & (lanes > 0)
     if used.sum() < 2:

@@ -1,5 +1,8 @@
-"""The order in which a free lane considers the sorts: by priority, and then by a score that adds up its
-device's comparative advantage, the task's urgency in the graph, and whether it frees a large result."""
+"""The order in which a free lane considers the sorts of queued tasks.
+
+Priority comes first. Then comes a score with three parts: the device's advantage at the task, the task's
+urgency in the graph, and whether running it frees a large result.
+"""
 
 import numpy as np
 

@@ -17,13 +17,13 @@ _OVERHEAD_S = 0.002  # of any call; differences below it say nothing about a rep
 _ALIKE = 1.25  # ends within this factor may swap places, so that routers do not all pick one replica
 _STALE_S = 0.015  # after this long, other routers' requests may have ended
 _ASKED_AT_ONCE = 2
-_DELAY_TO_OTHERS = 0.6  # a request that queues also delays others, which counts for this much
+_DELAY_TO_OTHERS = 0.6  # the weight of the delay that a waiting request causes to others
 _CROWDING_WEIGHT = 32
 _OVERDUE = 3.0  # times a request's expected stay
 
 # Paces are learned as logarithms, so these are variances of logarithms.
-_PRIOR_VARIANCE = 0.4  # of a passport, as a guide to the user's work
-_FIRST_NOISE = 0.5  # of requests, until they have shown theirs
+_PRIOR_VARIANCE = 0.4  # how far a passport may be off, as a guide to the user's work
+_FIRST_NOISE = 0.5  # assumed for requests' times, until it has been measured
 _WANTED_VARIANCE = 0.02  # of a learned pace; it sets how many requests are averaged
 _LEAST_WEIGHT, _MOST_WEIGHT = 4, 60
 _NOISE_WEIGHT = 50
@@ -35,7 +35,7 @@ _MEMORY_REQUESTS = 400  # a replica's evidence halves while this many go elsewhe
 _LEAST_CONTENTION = 0.7
 _CONTENTION_GAIN, _CONTENTION_FADING = 0.35, 0.998  # holding hides the evidence, so it must be renewed
 _MOST_NOISE_TO_HOLD = 0.1
-_LEAD_S, _LEAD_SHARE = 0.01, 0.1  # it leaves this early, so that the replica never idles
+_LEAD_S, _LEAD_SHARE = 0.01, 0.1  # a held request is sent this early, so the replica never idles
 _MOST_HELD = 4
 _ON_ITS_WAY_S = 0.1  # a request that has not begun by then was refused
 _ALONE, _IN_COMPANY = 1.15, 1.4  # mean loads during a request
@@ -64,7 +64,7 @@ class _Record:
     others: int = 0  # other routers', when the last of ours began
     usual_others: float = 0.0
     heard_at: float = -math.inf
-    # Each request under way has had an equal share of the replica's time. This is the sum of one share.
+    # Requests under way share the replica's time equally. This is the running total of one such share.
     share_s: float = 0.0
     shared_at: float = 0.0
     log_pace: float = 0.0
@@ -131,7 +131,7 @@ class Balancer[Key: Hashable]:
         return [key for key, record in self._records.items() if record.replica.usable] or list(self._records)
 
     def paces_s(self) -> dict[Key, float]:
-        """The passports' ratios at the requests' scale, moved towards what each replica has shown."""
+        """Each replica's pace: its passport's time, scaled to real requests, then moved towards its own."""
         if self._paces_s is None:
             records = self._records
             priors = {key: math.log(s) for key, record in records.items() if (s := record.replica.prior_s)}

@@ -1,4 +1,4 @@
-"""Which tasks may be sent to the lane that makes their inputs, before those exist."""
+"""Whether it pays to send a task to the lane that is making its inputs, before those inputs exist."""
 
 import math
 
@@ -37,7 +37,7 @@ class SendingAhead:
             return None
         if not sort.is_plain(index):
             return None
-        queued_s = backlog.horizon_s  # what it could bear to wait in the queue
+        queued_s = backlog.horizon_s  # how long the task can afford to wait
         if task and path.foreseen:
             start_s = ready_at - pools.now
             is_urgent = tail_s + cost_s >= backlog.longest_path_s() and path.is_next(task)
@@ -71,7 +71,7 @@ class SendingAhead:
         least = -math.inf
         for sort in backlog.waiting.values():
             if backlog.cost_s[sort.row, pool.index] < math.inf:
-                # One that needs an idle lane would otherwise wait for a whole chain.
+                # A queued task that needs an idle lane would otherwise wait for a whole chain.
                 needs_idle = sort.best == pool.index and not sort.is_plain(pool.index)
                 least = max(least, sort.work.priority + needs_idle)
         return least

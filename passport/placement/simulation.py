@@ -25,7 +25,7 @@ def device(device_id: str, latencies_s: dict[str, float], **facts: object) -> Pr
 
 @dataclass
 class Outcome:
-    """By task."""
+    """When and where each task ended, by the task's number."""
 
     ends: list[float]
     devices: list[str | None]

@@ -1,4 +1,7 @@
-"""Alike tasks form a sort, so that a decision's cost does not grow with their number."""
+"""A sort is a group of queued tasks with the same function and nearly the same size.
+
+The planner decides between sorts, so the cost of a decision does not grow with the number of tasks.
+"""
 
 import math
 from bisect import insort
@@ -13,7 +16,7 @@ from passport.cost import Work
 from passport.cost.estimator import Function, Route, Vector
 from passport.model.classes import CLASSES
 
-# The longest path of tasks that wait for it, in seconds; minus its serial number; and its ticket.
+# A queued task: (its tail in seconds, minus its serial number, its ticket). A greater entry is more urgent.
 Entry = tuple[float, int, Hashable]
 
 
@@ -33,16 +36,16 @@ class Sort:
     timed: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
     compute_s: Vector = field(default_factory=lambda: np.zeros(0))  # inf where it may not run
     busy_s: Vector = field(default_factory=lambda: np.zeros(0))  # computing and copies
-    doubt: Vector = field(default_factory=lambda: np.zeros(0))  # a factor, for a core's untimed guess
-    cautious_s: Vector = field(default_factory=lambda: np.zeros(0))  # its cost, times that
-    routes: list[Route] = field(default_factory=list)  # empty if the network is of no account
+    doubt: Vector = field(default_factory=lambda: np.zeros(0))  # a safety factor for untimed CPUs
+    cautious_s: Vector = field(default_factory=lambda: np.zeros(0))  # its cost times `doubt`
+    routes: list[Route] = field(default_factory=list)  # empty if transfers are too short to matter
     upfront_s: Vector = field(default_factory=lambda: np.zeros(0))  # see Estimate
     forgone_s: float = 0.0  # lost by tasks that stayed with their shared inputs
     least_s: float = 0.0
-    best: int = 0  # the device with that cost
-    value: float = 0.0  # its least priced load
-    is_priced: bool = False  # an empty sort does not follow the prices
-    overdue: int = 0  # so many tasks at the urgent end of the queue are there for their age
+    best: int = 0  # the index of the device whose cost is `least_s`
+    value: float = 0.0  # one task's load times price, on the device where that is least
+    is_priced: bool = False  # whether its ranks reflect the present prices. An empty sort's may not
+    overdue: int = 0  # the number of tasks that aging has moved to the urgent end of the queue
     on_trial_since: float = -math.inf  # when a GPU that had not timed it last took one
 
     @property
@@ -63,7 +66,7 @@ class Sort:
 
 
 def coarse(work: Work) -> Hashable:
-    """Sizes whose times differ by less than a fifth fall together."""
+    """A key for grouping tasks. Sizes whose times differ by less than about a fifth share a key."""
     entry = CLASSES.get(work.kernel_class or "")
     size = None if work.size is None else _step(work.size, entry.exponent if entry else 1)
     sources = tuple((_step(source.size_bytes, 1), source[1:]) for source in work.sources)

@@ -38,7 +38,7 @@ class Starting:
         self.roomy: dict[Lane, None] = {}  # lanes with short runs, and room for another
 
     def start(self, sort: Sort, pool: Pool, urgent: bool = True) -> bool:
-        """On an idle lane. If the task needs more cores than are idle, the pool begins to gather them."""
+        """Start on an idle lane. If too few cores are idle, the pool begins to set them aside instead."""
         cores = sort.work.cores if pool.is_cpu else 1
         if not pool.has_room(sort.work):
             coming = [lane for lane in pool.lanes if lane.state in (READY, OPENING)]
@@ -55,7 +55,7 @@ class Starting:
         return True
 
     def start_elsewhere(self, sort: Sort, crowded: Pool) -> bool:
-        """The quickest idle device lacks the cores or the memory just now."""
+        """Try another device, because the quickest idle one lacks the cores or the memory just now."""
         cost_s, now = self._backlog.cost_s[sort.row], self._pools.now
         roomy = [p for p in self._pools.with_idle if cost_s[p.index] < math.inf and p.has_room(sort.work)]
         pool = min(roomy, key=lambda p: (cost_s[p.index], p.index), default=None)

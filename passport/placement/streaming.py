@@ -20,7 +20,7 @@ class Streaming:
         self.active = self.active and self._finished < self._tuning.stream_ends_after
 
     def update_tolls(self) -> None:
-        """Tasks that are not here yet also wait for what a crowded device takes now."""
+        """A toll makes a crowded device cost more, since work there also delays tasks yet to arrive."""
         if self.active and not self._finished:
             pools, tuning = self._pools, self._tuning
             pools.crowding += tuning.forgetting * ((pools.idle == 0) - pools.crowding)

@@ -51,7 +51,7 @@ class Value:
     """A value, together with the task that makes it."""
 
     job: Any = None  # how to make it. None for a given value, and for one that will never be made again
-    inputs: tuple["Value", ...] = ()  # the job's, each once
+    inputs: tuple["Value", ...] = ()  # the values that the job reads, each once
     name: str = ""
     retries: int = 0
     job_bytes: int = 0  # what keeping the job costs, its inputs aside
@@ -65,10 +65,10 @@ class Value:
     missing: int = 0  # while WAITING: at least 1, and at most the number of its inputs that are not DONE
     faults: int = 0
     kept_bytes: float = 0  # what it costs to be able to have it again: its own size, or its job and inputs
-    path_bytes: float = 0  # the same along the heaviest path of jobs, which other readers do not lessen
+    path_bytes: float = 0  # the same, but along the heaviest path of jobs, and not shared among readers
     charged_bytes: float = 0  # taken from the graph's spare bytes, until it leaves its host
     serial: int = 0  # in the order of submission
-    may_stay: bool = False  # once sent: its value may lie on a card alone
+    may_stay: bool = False  # set when the task is sent: its result may be kept on the GPU only
 
     def sources(self) -> tuple[Source, ...]:
         """Its large inputs, and where they lie now."""

@@ -60,8 +60,10 @@ class PlannerView:
         return {self._pools.all[index].profile.device_id: ratio for index, ratio in found}
 
     def shortage(self, after_s: float) -> tuple[Work, int] | None:
-        """If the queue is longer than that, or has tasks that no open lane can take: its weightiest sort
-        of task, and how many more lanes would be a fair next step."""
+        """What to ask the autoscaler for: the kind of task with the most work queued, and a number of lanes.
+
+        None unless the queue is longer than `after_s`, or has tasks that no open lane can take.
+        """
         backlog, pools = self._backlog, self._pools
         starved = [sort for sort in backlog.waiting.values() if not (backlog.load_s[sort.row] @ pools.ready)]
         if pools.cpu_lanes >= self._planner.max_cpus or not (starved or backlog.horizon_s > after_s):

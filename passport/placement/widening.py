@@ -11,12 +11,12 @@ _GPU_SHARE, _HOST_SHARE = 0.6, 0.5  # of the free memory of each
 
 class Load(NamedTuple):
     busy: float  # the share of the time in which the GPU computed
-    gpu_memory: float  # that the lanes take, as a share of what they found free
-    host_memory: float  # that one lane takes, as a share of what is free
+    gpu_memory: float  # what the lanes take, as a share of what they found free
+    host_memory: float  # what one lane takes, as a share of what is free
 
 
 def lanes_for(load: Load, lanes: int, cores: int) -> int:
-    """`lanes` made that load. It is never fewer."""
+    """The number of lanes to use, given the load that `lanes` lanes caused. It is never fewer than those."""
     if not 0 < load.busy < _BUSY:
         return lanes
     limits = (
