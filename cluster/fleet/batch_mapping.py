@@ -11,6 +11,7 @@ from typing import Any
 
 from passport.cluster.fleet.dataset_rows import DatasetRows
 from passport.cluster.fleet.future import InStore, TaskFuture
+from passport.cluster.fleet.progress import Progress
 from passport.cluster.fleet.row_sources import Rows, Sent, is_of, rows_of
 from passport.cluster.fleet.side_lanes import is_side_device
 from passport.cluster.fleet.task_group import TaskGroup
@@ -24,7 +25,7 @@ _FAR_S = 0.02  # a result that takes longer to come is fetched by another thread
 _FEEDER_CORES = 2  # kept free for each lane of a GPU that waits for its host: they do more there
 
 
-def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None) -> Any:
+def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None, progress: bool) -> Any:
     if inspect.isclass(fn) and "__call__" in dir(fn):  # as in Ray Data: an instance for each worker
         kind = fn
         fn = Task(lambda instance, batch: instance(batch), setup=lambda device: kind())
@@ -41,11 +42,17 @@ def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None) 
         rows = rows_of(data, group, by_rows)
     else:
         raise UsageError("batch_format is for a Ray Dataset: other batches are of the data's own kind")
-    return rows.join(lambda: _Map(group, task, rows).results())
+
+    def run() -> Iterator[Any]:
+        shown = Progress(name, "row", lambda: group.is_open) if progress else None
+        return _Map(group, task, rows, shown).results()
+
+    return rows.join(run)
 
 
 class _Map:
-    def __init__(self, group: TaskGroup, task: Task, rows: Rows) -> None:
+    def __init__(self, group: TaskGroup, task: Task, rows: Rows, progress: Progress | None) -> None:
+        self._progress = progress
         self._group = group
         self._task = task
         self._rows = rows
@@ -63,11 +70,15 @@ class _Map:
 
     def results(self) -> Iterator[Any]:
         """One for each batch, in order."""
-        planner, next_row = self._planner, 0
+        planner, next_row, progress = self._planner, 0, self._progress
+        if progress:
+            progress.start(math.inf)
         try:
             while True:
                 self._look_at_devices()
                 self._rows.feed(planner, next_row)
+                if progress and self._rows.has_ended:
+                    progress.set_total(planner.known_rows)
                 for batch in planner.plan(time.monotonic(), self._rows.has_ended):
                     self._send(batch)
                 while next_row in self._done:
@@ -87,6 +98,8 @@ class _Map:
             raise
         finally:
             self._fetchers.shutdown(wait=False, cancel_futures=True)
+            if progress:
+                progress.close()
         for sent in self._sent.values():  # second runs of rows that are done
             sent.body.cancel()
 
@@ -166,6 +179,8 @@ class _Map:
                 raise error
         if not span.is_done:
             self._done[span.start] = span.stop, result, error
+            if self._progress and error is None:
+                self._progress.count(span.rows)
         placement = sent.body.placement
         if placement and batch.device.id not in (None, placement.device_id):
             self._refusing.add(str(batch.device.id))  # the body cannot run on a GPU, and a CPU stood in

@@ -1,5 +1,6 @@
 """One of the planner's runs at its lane, and the batch that it is sent as."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,8 @@ class Dispatch:
     memory: Memory | None = None
     fetch: Fetch | None = None  # of its inputs that lie on other nodes
     turn: int = -1  # until it is sent
+    sent_at: float = field(default_factory=time.perf_counter)
+    is_cut_short: bool = False  # the trace shows it as stopped or lost
 
     def batch(self, flags: Mapping[int, int], places: "Places", dropped: list[bytes]) -> wire.Batch:
         """`flags` are those of its calls, by their place."""

@@ -59,6 +59,13 @@ class Dispatcher:
                 continue
         raise ClusterError("the Fleet has been shut down")
 
+    def read[T](self, function: Callable[[], T]) -> T:
+        """Like `ask`, for state that is still there once the dispatcher has stopped changing it."""
+        if threading.current_thread() is not self.thread:
+            with contextlib.suppress(ClusterError):
+                return self.ask(function)
+        return function()
+
     def submit(self, future: TaskFuture) -> None:
         self._inbox.put((self._admit, (future,)))
         if self.stopped.is_set():

@@ -13,11 +13,13 @@ from passport.cluster.fleet.cards import Cards, card_of
 from passport.cluster.fleet.dispatch import Dispatch, Places
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver
+from passport.cluster.fleet.history import History, Taken
 from passport.cluster.fleet.job import new_key
 from passport.cluster.fleet.lane_manager import Lane, LaneManager
 from passport.cluster.fleet.memory import MemoryReservations
 from passport.cluster.fleet.receipts import Origin, Receipts, timeout_error
 from passport.cluster.fleet.threads import Post, when_ready
+from passport.cluster.fleet.timeline import LOST, STOPPED
 from passport.cluster.fleet.transfers import Transfers
 from passport.cluster.tasks import messages as wire
 from passport.model.errors import one_line
@@ -41,6 +43,7 @@ class Dispatches:
         cards: Cards,
         memory: MemoryReservations,
         transfers: Transfers,
+        history: History,
         view: PlannerView,
         post: Post,
         tell: Callable[[m.Event], None],
@@ -51,6 +54,7 @@ class Dispatches:
         self._cards = cards
         self._memory = memory
         self._transfers = transfers
+        self._history = history
         self._view = view
         self._post = post
         self._tell = tell
@@ -134,8 +138,11 @@ class Dispatches:
         return bool(dispatch.tasks)
 
     def _prepared(self, dispatch: Dispatch, answer: Any) -> None:
-        if isinstance(answer, BaseException) or answer[0] is not None:
-            self._landed(dispatch, answer if isinstance(answer, BaseException) else (0, [answer[0]], None))
+        if isinstance(answer, BaseException):
+            self._landed(dispatch, answer)
+            return
+        if (receipt := answer[0]) is not None:
+            self._landed(dispatch, (0, [receipt], None, (receipt[5], receipt[5])))
             return
         self._end_fetch(dispatch, answer[1])
         if self._can_go(dispatch):
@@ -153,7 +160,7 @@ class Dispatches:
 
     def _run(self, dispatch: Dispatch) -> None:
         process, tasks, on_gpu = dispatch.process, dispatch.tasks, dispatch.lane.kind == "gpu"
-        dispatch.turn = next(process.turns)
+        dispatch.turn, dispatch.sent_at = next(process.turns), time.perf_counter()
         self.places.update({task: (dispatch, place) for place, task in tasks.items()})
         if on_gpu or dispatch.run.ahead:
             self._driver.report(g.Sent(list(tasks.values())))
@@ -180,16 +187,23 @@ class Dispatches:
             cause = one_line(answer.cause) if isinstance(answer, RayTaskError) else "its lane's process died"
             self.crash(dispatch.lane, cause)
             return
-        overruns, receipts, waited_s = answer
+        overruns, receipts, waited_s, stamps = answer
         if dispatch.fetch and all(receipt[0] != wire.INPUT_MISSING for receipt in receipts):
             self._end_fetch(dispatch, waited_s)  # Ray calls a lost value ready, after a wait
         dispatch.process.overruns = max(dispatch.process.overruns, overruns)
         slots = dispatch.slots
         taken = [(task, place, receipts[place], slots.get(place)) for place, task in dispatch.tasks.items()]
         broken = any(receipt[0] == wire.BROKE_LANE for receipt in receipts)
+        self._record(dispatch, stamps, taken)
         self._finish(dispatch, self._receipts.accept(dispatch.origin, taken))
         if broken:
             self.crash(dispatch.lane, "another task broke its GPU's context")
+
+    def _record(self, dispatch: Dispatch, stamps: wire.Stamps, taken: Taken) -> None:
+        if not dispatch.is_cut_short and any(each[2][0] < wire.INPUT_MISSING for each in taken):
+            place = dispatch.origin.placement(None)
+            offset = self._history.clocks.offset(place.node, dispatch.sent_at, *stamps, time.perf_counter())
+            self._history.ran_on_lane(place, dispatch.lane.id[1], offset, taken)
 
     def _finish(self, dispatch: Dispatch, timings: tuple[m.Timing, ...]) -> None:
         self._end(dispatch)
@@ -214,7 +228,7 @@ class Dispatches:
 
     def overran(self, overruns: list[wire.Overrun]) -> None:
         """Settle what a lane has done, and queue again what it will not do."""
-        for number, receipts, count, begun in overruns:
+        for number, receipts, count, begun, stamps in overruns:
             if (dispatch := self._open.get(number)) is None:  # its own answer was quicker
                 continue
             process = dispatch.process
@@ -228,6 +242,7 @@ class Dispatches:
                     returned += other.tasks.values()
                     self._end(other)
             self._tell(m.Overran(dispatch.run))
+            self._record(dispatch, stamps, done)
             self._receipts.accept(dispatch.origin, done)
             for task in returned:
                 self._driver.take_back(task)
@@ -256,6 +271,7 @@ class Dispatches:
             silent_s = now - self._heard_at.get(dispatch.lane.node.ray_node_id, now)
             if dispatch.number not in self._open or _SILENT_S[0] < silent_s < _SILENT_S[1]:
                 continue
+            self._record_end(dispatch, STOPPED)  # now, since its lane may end only after its future has
             for task in dispatch.tasks.values():
                 if task.state is State.ACTIVE and task.job.settings.timeout_s is not None:
                     self._driver.report(g.Failed(task, timeout_error(task)))
@@ -263,7 +279,14 @@ class Dispatches:
             if dispatch.process.handovers and now < self._rescue_by.setdefault(dispatch, now + _RESCUE_S):
                 continue
             for task in self._discard(dispatch.lane):
-                self._driver.report(g.Returned(task))
+                self._driver.retry(task)
+
+    def _record_end(self, dispatch: Dispatch, outcome: int) -> None:
+        """Its lane will not answer. The first task stands for the batch, as nothing tells which one ran."""
+        if dispatch.tasks and not dispatch.is_cut_short:
+            dispatch.is_cut_short = True
+            name, place = next(iter(dispatch.tasks.values())).name, dispatch.origin.placement(None)
+            self._history.cut_short(name, place, dispatch.lane.id[1], dispatch.sent_at, outcome)
 
     def _discard(self, lane: Lane) -> list[Value]:
         """End its process. Returns the tasks that it held."""
@@ -279,6 +302,8 @@ class Dispatches:
 
     def crash(self, lane: Lane, cause: str) -> None:
         """Its tasks wait for the node's next pulse, or they could spend their retries on other dead lanes."""
+        if lane.process and (oldest := next(iter(lane.process.dispatches.values()), None)):
+            self._record_end(oldest, LOST)
         if tasks := self._discard(lane):
             self._stranded.setdefault(lane.node.ray_node_id, []).extend((task, cause) for task in tasks)
 
@@ -288,7 +313,7 @@ class Dispatches:
         if not alive:
             del self._heard_at[node_id]
         for task, cause in self._stranded.pop(node_id, ()):
-            self._driver.report(g.Faulted(task, cause))
+            self._driver.retry(task, cause)
 
     def abandon(self) -> None:
         for dispatch in list(self._open.values()):

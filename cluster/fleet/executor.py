@@ -3,14 +3,16 @@
 import atexit
 import contextlib
 import math
+import os
 import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from passport.cluster.fleet import closing
+from passport.cluster.fleet import closing, display, summary, timeline
 from passport.cluster.fleet.batch_mapping import map_batches
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.explaining import explain_call, explain_future
@@ -18,6 +20,7 @@ from passport.cluster.fleet.future import TaskFuture
 from passport.cluster.fleet.lane_manager import Lane
 from passport.cluster.fleet.mapping import Feed, Results
 from passport.cluster.fleet.parts import Options
+from passport.cluster.fleet.progress import Progress
 from passport.cluster.fleet.submission import Submission
 from passport.cluster.fleet.task_group import TaskGroup
 from passport.cluster.fleet.threads import log
@@ -27,10 +30,14 @@ from passport.cluster.runtime.ray_internals import before_shutdown
 from passport.cluster.runtime.remote import Remote, fetch
 from passport.cluster.runtime.runtime_env import Environment
 from passport.model.errors import ClusterError, UsageError, unknown
+from passport.model.files import write_file
 from passport.model.nodes import Node
 from passport.placement import Policy
 from passport.placement.explain import Verdict
 from passport.placement.policy import find_policy
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _IDLE_S = (1.0, 10.0)  # a CPU lane comes back in milliseconds, a GPU lane in seconds
 _unfinished_maps: set["Fleet"] = set()  # kept alive until their maps have been submitted
@@ -74,6 +81,7 @@ class Fleet(Executor):
         self._head = head_address()
         registry = start_head(store)
         learned = registry.send("read", "records", ["FROM task_runs"])
+        benched = registry.send("read", "benched_times", [])
         self._dispatcher = dispatcher = Dispatcher(registry, options)
         self._submission = Submission(dispatcher, most_cpus)
         self._most_cpus = most_cpus
@@ -81,7 +89,7 @@ class Fleet(Executor):
         try:
             parts = dispatcher.parts
             _check_names(excluded, parts.membership.gather(parts.news), registry)
-            dispatcher.post(parts.estimator.recall, fetch(learned))
+            dispatcher.post(parts.estimator.recall, fetch(learned), fetch(benched))
             parts.membership.start()
             self._await(lambda lane: not lane.process or lane.process.pid)
             if why := dispatcher.ask(parts.devices.why_all_are_broken):
@@ -105,19 +113,28 @@ class Fleet(Executor):
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
+        progress: bool = False,
     ) -> Iterator[Any]:
         """Results in order. Lists are submitted whole; iterators, even endless ones, as results are taken.
 
         Shutdown submits the rest of an iterator, unless the caller has begun to read its results.
         `buffersize` bounds the tasks under way. `chunksize` has no effect: tiny tasks are batched anyway.
+        `progress` shows on stderr how many tasks are done.
         """
         give_up = None if timeout is None else time.monotonic() + timeout
         self._submission.require_open()
         task = self._submission.task_for(fn)
         programs = self._submission.programs(task)
         lanes = sum(profile.cores for profile in self._dispatcher.parts.devices.profiles.values())
+        # Tasks are counted by callbacks, whose thread is the last to stop.
+        name, counter = task.settings().sizing.blank.function, self._dispatcher.callbacks[0].thread
+        shown = Progress(name, "task", counter.is_alive) if progress else None
         feed = Feed(
-            lambda args: self._submission.submit(task, programs, args, {}), iterables, buffersize, lanes
+            lambda args: self._submission.submit(task, programs, args, {}),
+            iterables,
+            buffersize,
+            lanes,
+            shown,
         )
         if not feed.is_exhausted:
             self._feeds[feed] = None
@@ -125,13 +142,16 @@ class Fleet(Executor):
             feed.on_exhausted = self._forget
         return Results(feed, give_up)
 
-    def map_batches(self, fn: Callable[..., Any], data: Any, *, batch_format: str | None = None) -> Any:
+    def map_batches(
+        self, fn: Callable[..., Any], data: Any, *, batch_format: str | None = None, progress: bool = False
+    ) -> Any:
         """Apply `fn` to batches of rows, in sizes that suit each device, and join the results in order.
 
         data: an array, list, DataFrame, Arrow table, iterator or Ray Dataset. The result is of the same kind.
         batch_format: for a Dataset, as in Ray Data: "numpy" (the default), "pandas" or "pyarrow".
+        progress: show on stderr how many rows are done.
         """
-        return map_batches(self.task_group(), fn, data, batch_format)
+        return map_batches(self.task_group(), fn, data, batch_format, progress)
 
     def task_group(self) -> TaskGroup:
         """For this package's adapters."""
@@ -151,6 +171,24 @@ class Fleet(Executor):
         if isinstance(fn, TaskFuture):
             return explain_future(self._dispatcher, fn)
         return explain_call(self._dispatcher, self._submission.task_for(fn).settings().sizing, args, kwargs)
+
+    def summary(self) -> "pa.Table":
+        """What has run where: a row for each function and device. See docs/guides/observing.md."""
+        return summary.to_table(self._dispatcher.read(self._dispatcher.parts.history.totals.snapshot))
+
+    def trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest 100,000 runs of tasks as a timeline, which https://ui.perfetto.dev opens."""
+        if not isinstance(path, str | os.PathLike) or not Path(path).name:
+            raise UsageError(f"trace takes the path of the file to write, not {path!r}")
+        spans = self._dispatcher.read(self._dispatcher.parts.history.timeline.snapshot)
+        write_file(Path(path).expanduser(), timeline.to_json(spans))
+
+    def __repr__(self) -> str:
+        dispatcher = getattr(self, "_dispatcher", None)  # a debugger may look while it is being made
+        return f"<Fleet: {display.headline(dispatcher) if dispatcher else 'starting'}>"
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._dispatcher)
 
     def warm(self, timeout_s: float = 60) -> None:
         """Start every lane now rather than when tasks first need it, and wait for those that Ray grants."""

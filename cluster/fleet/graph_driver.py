@@ -1,11 +1,13 @@
 """Carries out the graph's instructions."""
 
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.future import Placement, TaskFuture
+from passport.cluster.fleet.history import History
 from passport.cluster.fleet.job import Job
 from passport.cluster.fleet.settlement import Settlement
 from passport.cluster.fleet.stand_ins import likeness, work_of
@@ -43,6 +45,7 @@ class GraphDriver:
         tell: Callable[[m.Event], None],
         helper: Worker,
         services: Services,
+        history: History,
     ) -> None:
         """`tell` passes an event to the planner. `helper` runs users' size functions."""
         self._graph = graph
@@ -51,7 +54,7 @@ class GraphDriver:
         self._tell = tell
         self._helper = helper
         self._services = services
-        self.futures = Settlement(post, self._released)
+        self.futures = Settlement(post, self._released, history)
         self._cpu_only: set[tuple[str, str]] = set()  # functions that CuPy cannot run
 
     def submit(self, future: TaskFuture) -> None:
@@ -110,6 +113,15 @@ class GraphDriver:
             self.futures.undo_start(task)
         self.report(g.Returned(task))
 
+    def retry(self, task: Value, fault: str | None = None) -> None:
+        """Its run gave no answer that counts. A `fault` uses up one of its retries, and may so fail it."""
+        if task.state is not ACTIVE:
+            return
+        task.job.waits_since = time.perf_counter()
+        self.report(g.Returned(task) if fault is None else g.Faulted(task, fault))
+        if task.error is None:
+            self.futures.note_retry(task)
+
     def withdraw(self, task: Value) -> None:
         """Its future is cancelled, or is to be although it is running."""
         if (started := self.futures.cancel(task)) is None:
@@ -138,6 +150,8 @@ class GraphDriver:
         if task.state is not ACTIVE:
             return
         job: Job = task.job
+        if job.waits_since is None:  # its result was lost, and is made again
+            job.waits_since = time.perf_counter()
         if job.settings.ray_options is not None:
             self._services.run_on_ray(task)
         elif job.work is not None and not job.guessed:

@@ -2,8 +2,9 @@
 
 import itertools
 import secrets
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from passport.cluster.tasks.messages import Call
@@ -29,6 +30,7 @@ class Job:
     work: Work | None  # None until its inputs are known. Where they lie is added when it is queued
     guessed: bool = False  # its work is a forecast
     gpu_error: BaseException | None = None  # why it is tried elsewhere; raised if no other device fits
+    waits_since: float | None = field(default_factory=time.perf_counter)  # None once it has run
 
     def arguments(self, convert: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         converted = {v: convert(v) for v in (*self.args, *self.kwargs.values()) if type(v) is Value}

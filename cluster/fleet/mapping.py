@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from passport.cluster.fleet.future import InStore, TaskFuture
+from passport.cluster.fleet.progress import Progress
 from passport.cluster.fleet.threads import log
 from passport.model.errors import UsageError
 
@@ -23,6 +24,10 @@ def _lazy_length(items: Iterable[Any]) -> float:
     """0 for a collection that is in memory already."""
     if isinstance(items, list | tuple | set | frozenset | dict | deque | np.ndarray):
         return 0
+    return _length(items)
+
+
+def _length(items: Iterable[Any]) -> float:
     try:
         return len(items) if isinstance(items, Sized) else math.inf
     except (OverflowError, TypeError):
@@ -38,6 +43,7 @@ class Feed:
         iterables: tuple[Iterable[Any], ...],
         buffersize: int | None,
         lanes: int,
+        progress: Progress | None = None,
     ) -> None:
         if buffersize is not None and not isinstance(buffersize, int):
             raise TypeError("buffersize must be an integer or None")
@@ -56,9 +62,14 @@ class Feed:
         self._thread = threading.current_thread()
         self.begun = self.dropped = False
         self.on_exhausted: Callable[[Feed], None] | None = None  # set while its Fleet means to finish it
+        self._progress, self._submitted = progress, 0
+        if progress:
+            progress.start(min(map(_length, iterables), default=0))
         while (len(self._window) < self._least or (length <= _WHOLE and not buffersize)) and self._extend():
             pass
         if self._error is not None:
+            if progress:
+                progress.close()
             raise self._error
 
     @property
@@ -71,8 +82,13 @@ class Feed:
                 return False
             try:
                 if (args := next(self._calls, None)) is not None:
-                    self._window.append(self._submit(args))
+                    self._window.append(future := self._submit(args))
+                    if self._progress:
+                        self._submitted += 1
+                        future.add_done_callback(self._progress.count_future)
                     return True
+                if self._progress:
+                    self._progress.set_total(self._submitted)
             except Exception as error:
                 self._error = error
                 if self.dropped:
@@ -104,6 +120,8 @@ class Feed:
                 if self._submit:
                     self._resize(window[0])
                 window.popleft()
+                if self._progress:
+                    self._progress.reach(self._submitted - len(window))  # callbacks may lag behind
                 yield taken.pop()  # no name holds the value meanwhile
             if self._error is not None:
                 raise self._error
@@ -114,6 +132,8 @@ class Feed:
         self._exhaust()
         while self._window:
             self._window.pop().cancel()
+        if self._progress:
+            self._progress.close()
 
     def drop(self) -> None:
         """Nobody will read it, so no reader will make it go on. This never waits for a task."""

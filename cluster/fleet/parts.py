@@ -17,6 +17,7 @@ from passport.cluster.fleet.dispatches import Dispatches
 from passport.cluster.fleet.followers import Followers
 from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.graph_driver import GraphDriver, Services
+from passport.cluster.fleet.history import History
 from passport.cluster.fleet.inspectors import Inspectors
 from passport.cluster.fleet.lane_manager import LaneManager, Process, Site
 from passport.cluster.fleet.membership import Membership
@@ -85,8 +86,9 @@ class Parts:
         services = Services(
             self._find, self._save, self._run_on_ray, self._stop, self._free, self._forget, self._consider
         )
+        self.history = history = History()
         self.forecasts = forecasts = Forecasts()
-        self.driver = driver = GraphDriver(self.graph, forecasts, post, tell, self.helper, services)
+        self.driver = driver = GraphDriver(self.graph, forecasts, post, tell, self.helper, services, history)
         self.cards = cards = Cards(post, driver.report)
 
         self._inspectors = Inspectors()
@@ -96,7 +98,9 @@ class Parts:
         self.refs = RefWatcher(
             self._inspectors, lambda: membership.census.answering, self.home, post, driver.report
         )
-        self._ray_runs = RayRuns(driver, post, self.helper, actor_options, self._shunned_nodes, self._node)
+        self._ray_runs = RayRuns(
+            driver, history, post, self.helper, actor_options, self._shunned_nodes, self._node
+        )
 
         self.lanes = lanes = LaneManager(
             post,
@@ -113,7 +117,7 @@ class Parts:
         receipts = Receipts(driver, self._copies, cards, forecasts)
         self.transfers = Transfers(view, tell)
         self.dispatches = Dispatches(
-            driver, receipts, lanes, cards, self._memory, self.transfers, view, post, tell
+            driver, receipts, lanes, cards, self._memory, self.transfers, history, view, post, tell
         )
         self.followers = Followers(self.planner, driver, lanes, self.dispatches, forecasts, tell)
         self.side_lanes = SideLanes(lanes, view, post, tell, self.dispatches.crash, options.max_cpus)

@@ -1,6 +1,5 @@
 """What a lane's receipts mean, for the graph and for the estimates."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from passport.cluster.fleet.copies import Copies
 from passport.cluster.fleet.forecasts import Forecasts
 from passport.cluster.fleet.future import Placement
 from passport.cluster.fleet.graph_driver import GraphDriver, on_cpu
+from passport.cluster.fleet.history import Taken
 from passport.cluster.fleet.job import Job
 from passport.cluster.fleet.lane_manager import Process
 from passport.cluster.tasks import messages as wire
@@ -68,10 +68,7 @@ class Receipts:
         no_slot = not task.job.work.solo and (sort in self._small or (stays and sort in self._kept))
         return wire.HAS_SLOT * (not no_slot) | wire.MAY_STAY * stays
 
-    def accept(
-        self, origin: Origin, taken: Sequence[tuple[Value, int, wire.Receipt, Any]]
-    ) -> tuple[m.Timing, ...]:
-        """Each task comes with its place in the batch, its receipt, and its slot's ref."""
+    def accept(self, origin: Origin, taken: Taken) -> tuple[m.Timing, ...]:
         timed: dict[Work, list[wire.Receipt]] = {}
         alike: list[wire.Receipt] = []
         for task, index, receipt, slot in taken:
@@ -112,7 +109,7 @@ class Receipts:
                 self._report(g.Copied(value, place.ray_node_id, place.device_id if cached else None))
 
     def _deliver(self, task: Value, index: int, receipt: wire.Receipt, slot: Any, origin: Origin) -> None:
-        (outcome, payload, _, _, size_bytes), place, process = receipt, origin.profile, origin.process
+        (outcome, payload, _, _, size_bytes, _), place, process = receipt, origin.profile, origin.process
         if outcome == wire.VALUE:
             if type(payload) is Packed and payload.parts and self._copies.foreign_refs(payload):
                 process.handovers += 1
@@ -137,13 +134,17 @@ class Receipts:
 
     def _adopted(self, task: Value, process: Process, packed: Packed | None) -> None:
         process.handovers -= 1
-        self._report(
-            g.Made(task, packed, None, None, packed.size_bytes) if packed else g.Faulted(task, _LOST)
-        )
+        if packed:
+            self._report(g.Made(task, packed, None, None, packed.size_bytes))
+        else:
+            self._driver.retry(task, _LOST)
 
     def _copied(self, made: g.Made, process: Process, copy: Any) -> None:
         process.handovers -= 1
-        self._report(g.Faulted(made.value, _LOST) if copy is None else made._replace(data=copy))
+        if copy is None:
+            self._driver.retry(made.value, _LOST)
+        else:
+            self._report(made._replace(data=copy))
 
     def _mishap(self, task: Value, outcome: int, payload: Any, place: Profile) -> None:
         if outcome == wire.INPUT_MISSING:
@@ -161,7 +162,7 @@ class Receipts:
         assert job.work
         error = failure.rebuild(f"{place.node} ({place.device_id})")
         if outcome == wire.CROWDED_OUT and task.retries:
-            self._report(g.Returned(task))
+            self._driver.retry(task)
             return
         if outcome == wire.OUT_OF_MEMORY and task.retries and not job.work.solo:
             job.work = job.work._replace(solo=True)  # the inputs of the tasks behind it took room too
@@ -175,7 +176,7 @@ class Receipts:
             self._report(g.Failed(task, error))
             return
         job.gpu_error, job.guessed = error, False
-        self._report(g.Returned(task))
+        self._driver.retry(task)
 
     def _timings(self, origin: Origin, work: Work, timed: list[wire.Receipt]) -> tuple[m.Timing, ...]:
         sort, seen, timings = _sort_of(work), origin.process.seen, []
@@ -190,7 +191,7 @@ class Receipts:
         # A GPU plans and allocates anew for each size. On a CPU only the function's first run is slow.
         if (novelty := sort if origin.profile.device_kind == "gpu" else sort[:2]) not in seen:
             seen.add(novelty)
-            _, _, compute_s, _, size_bytes = timed.pop(0)
+            _, _, compute_s, _, size_bytes, _ = timed.pop(0)
             timings.append(m.Timing(work, compute_s, 1, True, size_bytes))
         if timed:
             seconds = [receipt[2] for receipt in timed]

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from passport.cluster.fleet.future import InStore, Lost, Placement, TaskFuture
+from passport.cluster.fleet.history import History
 from passport.cluster.fleet.threads import Post
 from passport.placement.values import State, Value
 
 
 class Settlement:
-    def __init__(self, post: Post, on_dropped: Callable[[Value], None]) -> None:
+    def __init__(self, post: Post, on_dropped: Callable[[Value], None], history: History) -> None:
+        self._history = history
         self._post = post
         self._on_dropped = on_dropped
         self._unsettled: dict[Value, TaskFuture | None] = {}  # None for one that is watched instead
-        self._started: set[Value] = set()  # of those
+        self._started: dict[Value, Placement | None] = {}  # those of them that run, and where
         # Only futures that are passed on or have a large result, since watching costs a tiny task too much.
         self._watched: dict[Value, weakref.ref[TaskFuture]] = {}
         self._keeps_refs = False
@@ -49,30 +51,36 @@ class Settlement:
         if task not in self._unsettled:
             return True
         future = self._find(task)
-        if task not in self._started:
-            if future and not future.set_running_or_notify_cancel():
-                del self._unsettled[task]
-                return False
-            self._started.add(task)
+        if task not in self._started and future and not future.set_running_or_notify_cancel():
+            del self._unsettled[task]
+            self._history.cancelled(task.name, None)
+            return False
+        self._started[task] = placement
         if future:
             future.placement = placement
         return True
 
     def undo_start(self, task: Value) -> None:
         if task in self._started:
-            self._started.remove(task)
+            del self._started[task]
             if future := self._find(task):
                 future.placement = None
                 future.mark_pending()
 
     def place(self, task: Value, placement: Placement) -> None:
-        if task in self._unsettled and (future := self._find(task)):
-            future.placement = placement
+        if task in self._started:
+            self._started[task] = placement
+            if future := self._find(task):
+                future.placement = placement
+
+    def note_retry(self, task: Value) -> None:
+        self._history.retried(task.name, self._started.get(task))
 
     def cancel(self, task: Value) -> bool | None:
         """Whether it had started. None if it is too late."""
         if task not in self._unsettled:
             return None
+        self._history.cancelled(task.name, self._started.get(task))
         if future := self._find(task):
             future.mark_cancelled()
         return self._remove(task)
@@ -86,8 +94,12 @@ class Settlement:
             if future and type(future.data) is InStore and (value.error is None or not self._keeps_refs):
                 future.publish(data if value.error is None else Lost(value.error))
             return
-        started = self._remove(value)
-        if future is None or not (started or future.set_running_or_notify_cancel()):
+        placement = self._started.get(value)
+        if not (self._remove(value) or future is None or future.set_running_or_notify_cancel()):
+            self._history.cancelled(value.name, None)
+            return
+        self._history.ended(value.name, placement, value.state is State.FAILED)
+        if future is None:
             return
         if value.state is State.FAILED:
             future.set_exception(value.error)
@@ -103,10 +115,9 @@ class Settlement:
         return self._unsettled.get(value) or (ref() if (ref := self._watched.get(value)) else None)
 
     def _remove(self, task: Value) -> bool:
+        """Returns whether it had started."""
         del self._unsettled[task]
-        started = task in self._started
-        self._started.discard(task)
-        return started
+        return self._started.pop(task, False) is not False
 
     def _watch(self, future: TaskFuture) -> None:
         value = future.value

@@ -20,11 +20,11 @@ from passport.placement.widening import Load, lanes_for
 Identity = tuple[str, str]  # a name and a hash of the code, which differs for a function's batches
 _EXIT_S = 5.0  # the driver lists a process for a while after it was killed
 _REASON = "its GPU is needed for other work"
-_SUFFIX = " (side lanes)"
+SIDE_SUFFIX = " (side lanes)"
 
 
 def is_side_device(device_id: str | None) -> bool:
-    return str(device_id).endswith(_SUFFIX)
+    return str(device_id).endswith(SIDE_SUFFIX)
 
 
 @dataclass(eq=False)
@@ -67,7 +67,9 @@ class SideLanes:
         for gpu in behind:
             main = self._lanes.by_id.get((gpu, 0))
             if gpu not in self._by_gpu and main and main.process:
-                profile = dataclasses.replace(self._view.profile(gpu), device_id=gpu + _SUFFIX, beside=gpu)
+                profile = dataclasses.replace(
+                    self._view.profile(gpu), device_id=gpu + SIDE_SUFFIX, beside=gpu
+                )
                 self._by_gpu[gpu] = _Sides(main, main.process, function, profile)
             sides = self._by_gpu.get(gpu)
             # A lane that still loads its model would make the GPU seem to need yet another.

@@ -82,6 +82,7 @@ class Submission:
             value.job = self._job(future, settings, programs, args, kwargs)
         except Exception as error:
             value.state, value.error = State.FAILED, error
+            self._dispatcher.post(self._dispatcher.parts.history.ended, value.name, None, True)
             future.set_exception(error)
             return future
         with self._lock:

@@ -52,7 +52,7 @@ class CpuLane:
 
     def run(self, batch: Batch) -> Any:
         progress = Progress(batch, 0.0)
-        answer = self._run(progress), progress.receipts, progress.waited_s
+        answer = self._run(progress), progress.receipts, progress.waited_s, progress.stamps()
         slots = [
             progress.slots.get(index) for index, call in enumerate(batch.calls) if call[4] & wire.HAS_SLOT
         ]
@@ -114,11 +114,13 @@ class CpuLane:
             value = self._call(function, (*state, *args), kwargs, call)
             compute_s = clock() - start
             if is_scalar(value):
-                return wire.VALUE, value, compute_s, fetch_s + compute_s, 0
+                return wire.VALUE, value, compute_s, fetch_s + compute_s, 0, start - fetch_s
             outcome, payload, size_bytes = self._deliver(value, progress, index)
-            return outcome, payload, compute_s, fetch_s + clock() - start, size_bytes
+            return outcome, payload, compute_s, fetch_s + clock() - start, size_bytes, start - fetch_s
         except BaseException as error:  # SystemExit too: it is the task's, not the lane's
-            return self._failed(error, fetch_s + clock() - start, call)
+            compute_s = clock() - start
+            outcome, failure, *_ = self._failed(error, compute_s, call)
+            return outcome, failure, compute_s, fetch_s + compute_s, 0, start - fetch_s
 
     def _open(self, staged: Any, program: Program) -> Any:
         if type(staged) is Local:
@@ -172,4 +174,4 @@ class CpuLane:
     def _failed(self, error: BaseException, seconds: float, call: Call | None) -> Receipt:
         if isinstance(error, ModuleNotFoundError) and "runtime_env" not in str(error):
             add_note(error, f"It is missing {module_advice(error)}")
-        return wire.RAISED, Failure.of(error), 0.0, seconds, 0
+        return wire.RAISED, Failure.of(error), seconds, seconds, 0, time.perf_counter() - seconds

@@ -25,7 +25,7 @@ class InputMissingError(Exception):
 
     @property
     def receipt(self) -> Receipt:
-        return INPUT_MISSING, self.args, 0.0, 0.0, 0
+        return INPUT_MISSING, self.args, 0.0, 0.0, 0, 0.0
 
 
 class Staged(NamedTuple):

@@ -28,7 +28,7 @@ class RecentResults:
         batch_key, index = wire.split_key(local.key)
         receipts, large = self._batches.get(batch_key, ([], {}))
         if index < len(receipts):
-            outcome, payload, _, _, size_bytes = receipts[index]
+            outcome, payload, _, _, size_bytes, _ = receipts[index]
             if outcome == wire.VALUE:
                 return payload
             if packed := large.get(index):

@@ -1,5 +1,6 @@
 """A call whose kernels may still run. The lane launches the next call meanwhile, or the GPU would idle."""
 
+import time
 from typing import Any
 
 from passport.cluster.tasks.messages import Receipt
@@ -10,7 +11,7 @@ class Unfinished:
 
     def __init__(self, cupy: Any, receipts: list[Receipt], index: int) -> None:
         self._cuda, self._receipts, self._index = cupy.cuda, receipts, index
-        self._start = self._cuda.Stream.null.record()
+        self._start, self._started_at = self._cuda.Stream.null.record(), time.perf_counter()
         self._end: Any = None
         self._reads: Any = None
 
@@ -22,10 +23,13 @@ class Unfinished:
     def timed(self, receipt: Receipt, *, waited: bool) -> Receipt:
         """Waits for it. `waited`: the receipt's times include that, and the wait for the call before."""
         self._end.synchronize()
-        outcome, payload, host_s, total_s, size_bytes = receipt
+        outcome, payload, host_s, total_s, size_bytes, began = receipt
         compute_s = self._cuda.get_elapsed_time(self._start, self._end) / 1e3
-        compute_s = min(compute_s, host_s) if waited else compute_s
-        return outcome, payload, compute_s, total_s - host_s + compute_s, size_bytes
+        if waited:
+            compute_s = min(compute_s, host_s)
+        else:  # the GPU's clock ran from before the function was loaded
+            began = self._started_at - (total_s - host_s)
+        return outcome, payload, compute_s, total_s - host_s + compute_s, size_bytes, began
 
     def finish(self) -> None:
         """Raises if the GPU's context is broken. No one call can be blamed then, so the lane must end."""

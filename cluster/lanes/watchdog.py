@@ -26,6 +26,10 @@ class Progress:
     receipts: list[Receipt] = field(default_factory=list)
     slots: dict[int, Any] = field(default_factory=dict)  # large results, by the number of their call
     large: dict[int, Packed] = field(default_factory=dict)  # the same, for later calls to read
+    arrived: float = field(default_factory=time.perf_counter)
+
+    def stamps(self) -> wire.Stamps:
+        return self.arrived, time.perf_counter()
 
 
 class Watchdog:
@@ -87,4 +91,6 @@ class Watchdog:
         for index, (outcome, outline, *rest) in enumerate(receipts):
             if outcome == wire.IN_SLOT:
                 receipts[index] = (wire.PARKED, (outline, ray.put(progress.slots[index])), *rest)  # type: ignore[assignment]
-        relay.call.remote("relay", Overrun(progress.batch.number, receipts, overruns, begun))
+        relay.call.remote(
+            "relay", Overrun(progress.batch.number, receipts, overruns, begun, progress.stamps())
+        )

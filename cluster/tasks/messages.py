@@ -44,8 +44,10 @@ class Local(NamedTuple):
 # A call: (program, args, kwargs, whether any argument is not a scalar, where a large result may go).
 Call = tuple[Program, tuple[Any, ...], dict[str, Any], bool, int]
 HAS_SLOT, MAY_STAY = 1, 2  # flags: into a return value of its own, and nowhere, if it is on the GPU
-# A receipt: (outcome, payload, seconds computing, seconds with copies, the result's bytes).
-Receipt = tuple[int, Any, float, float, int]
+# A receipt: (outcome, payload, seconds computing, seconds with copies, the result's bytes, when it began).
+Receipt = tuple[int, Any, float, float, int, float]
+# When a lane got a batch, and when it answered. Like a receipt's time, these are its own `time.perf_counter`.
+Stamps = tuple[float, float]
 
 VALUE = 0  # payload: the result, or it Packed
 IN_SLOT = 1  # payload: its outline. The result is a return value of its own
@@ -58,12 +60,12 @@ CROWDED_OUT = 7  # likewise, but other tasks' results took room, and have now le
 BROKE_LANE = 8  # likewise, and the GPU's context is of no more use
 INPUT_MISSING = 9  # payload: the input's key, and whether it is lost or only slow to come
 NOT_STARTED = 10
-SKIPPED: Receipt = (NOT_STARTED, None, 0.0, 0.0, 0)
+SKIPPED: Receipt = (NOT_STARTED, None, 0.0, 0.0, 0, 0.0)
 
 
 class Batch(NamedTuple):
     """A lane answers it with (its count of overruns, the receipts, the seconds that it waited for `remote`
-    or None), and a value for each slot."""
+    or None, its Stamps), and a value for each slot."""
 
     number: int
     calls: list[Call]
@@ -94,3 +96,4 @@ class Overrun(NamedTuple):
     receipts: list[Receipt]  # of the calls before it
     overruns: int
     begun: tuple[int, ...]  # the latest batches: their answers may still be on the way
+    stamps: Stamps

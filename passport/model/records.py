@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from passport.model.classes import Problem
 from passport.model.errors import UsageError
+from passport.model.html_table import html_table
 from passport.model.soak import SoakSample
 
 MAX_DEVICES, MAX_CELLS, MAX_TEXT = 256, 200_000, 1024  # in one passport
+_TROUBLES_SHOWN = 10  # in a sweep's repr
 
 DeviceKind = Literal["cpu", "gpu"]
 Status = Literal["ok", "not_probed", "busy", "wrong", "failed", "timeout"]
@@ -210,3 +212,38 @@ class SweepResult(Sweep):
     @property
     def ok(self) -> bool:
         return not self.troubles
+
+    def _headline(self) -> str:
+        devices = sum(len(passport.reports) for passport in self.passports)
+        counts = f"nodes: {self.nodes:,}, devices: {devices:,}, troubles: {len(self.troubles):,}"
+        return f"{self.sweep_id}, panel {self.panel}, {counts}"
+
+    def __repr__(self) -> str:
+        lines = [f"  {str(trouble)[:200]}" for trouble in self.troubles[:_TROUBLES_SHOWN]]
+        lines += [f"  and {len(self.troubles) - len(lines):,} more"] * (len(self.troubles) > len(lines))
+        return "\n".join([f"<Sweep {self._headline()}>", *lines])
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        """For notebooks. Devices in trouble come first, so that a large fleet's table still shows them."""
+        states = {trouble.device_id: trouble.status for trouble in self.troubles}
+        devices = [
+            (
+                passport.node,
+                report.device.device_id,
+                report.device.device_model,
+                states.get(report.device.device_id, report.status),
+                sum(measurement.status == "ok" for measurement in report.measurements),
+                (speed := report.bandwidths.copy_bytes_per_s) and speed / 1e9,
+            )
+            for passport in self.passports
+            for report in passport.reports
+        ]
+        devices.sort(key=lambda row: (row[3] == "ok", *row[:2]))
+        headers = "node", "device", "model", "status", "measurements", "memory copy (GB/s)"
+        troubles = [(each.node, each.device_id, each.status, each.reason) for each in self.troubles]
+        html = html_table(headers, devices, f"Sweep {self._headline()}")
+        return html + (
+            html_table(("node", "device", "status", "reason"), troubles, "Troubles") if troubles else ""
+        )
