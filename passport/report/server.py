@@ -1,9 +1,10 @@
-"""The report and the metrics over HTTP. A request chooses among three fixed answers, and nothing else."""
+"""The report and the metrics over HTTP. A request chooses among four fixed answers, and nothing else."""
 
 import contextlib
 import ipaddress
 import socket
 import threading
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -11,9 +12,10 @@ from urllib.parse import urlsplit
 
 from passport.model.errors import PassportError, UsageError, one_line
 from passport.report.metrics import Snapshot
-from passport.report.page import render
+from passport.report.page import as_json, render
 
-_TEXT = "text/plain; charset=utf-8"
+_TEXT, _HTML = "text/plain; charset=utf-8", "text/html; charset=utf-8"
+_RENEW_S = 3600  # results grow old, and devices stale, while the store stays as it is
 
 
 class _Latest:
@@ -49,9 +51,13 @@ class Server(ThreadingHTTPServer):
             super().__init__((host, int(port)), _Handler)
         except OSError as error:
             raise PassportError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-        self.version = version
-        self.page = _Latest(lambda current: render(page() | {"version": current}))
+        self._store_version = version
+        self.data = _Latest(lambda current: page() | {"version": current})
+        self.page = _Latest(lambda current: render(self.data.get(current)))
         self.snapshot = _Latest(lambda current: snapshot())
+
+    def version(self) -> str:
+        return f"{self._store_version()}-{time.time() // _RENEW_S:.0f}"
 
     @property
     def url(self) -> str:
@@ -71,10 +77,13 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
         try:
-            status, kind, body = self._answer(self.path.partition("?")[0])
+            status, kind, body = self._answer(path)
         except Exception as error:  # Prometheus then counts the target as down, which is the truth
             status, kind, body = 503, _TEXT, one_line(error).encode()
+            if path == "/":  # a page without data, which keeps asking for it
+                kind, body = _HTML, render({"version": "", "error": one_line(error)})
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             headers = {"Content-Type": kind, "Content-Length": str(len(body)), "Cache-Control": "no-store"}
@@ -92,7 +101,9 @@ class _Handler(BaseHTTPRequestHandler):
         if _is_loopback(str(server.server_address[0])) and not _is_loopback(asked_for):
             return 403, _TEXT, b"It listens on loopback, and answers only to localhost. See --listen.\n"
         if path == "/":
-            return 200, "text/html; charset=utf-8", server.page.get(server.version())
+            return 200, _HTML, server.page.get(server.version())
+        if path == "/data":
+            return 200, "application/json", as_json(server.data.get(server.version())).encode()
         if path == "/metrics":
             return (
                 200,

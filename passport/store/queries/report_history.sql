@@ -1,19 +1,22 @@
 -- Latency on each reference problem, over the first in view. $1: the devices that get a line for each class.
--- The others get one line, the median of their classes.
+-- The others get one line, without a class: at each time, the class that had moved most.
 WITH best AS (
-    SELECT device_id, kernel_class, measured_at, min(latency_s) AS latency_s
+    -- One thread and all threads stay apart: a fault may slow only one of them, and a check measures only one.
+    SELECT device_id, kernel_class, threads > 1 AS threaded, measured_at, min(latency_s)::DOUBLE AS latency_s
     FROM tail_measurements AS r
     SEMI JOIN (SELECT * FROM given_classes) AS c ON r.kernel_class = c.kernel_class AND r.op = c.op AND r.size = c.reference_size
-    -- One thread, which sweeps and checks both measure.
-    WHERE status = 'ok' AND dtype = 'float32' AND threads <= 1 AND (m IS NULL OR (m = k AND k = n))
+    WHERE status = 'ok' AND dtype = 'float32' AND (m IS NULL OR (m = k AND k = n))
     GROUP BY ALL
 ),
-firsts AS (SELECT device_id, kernel_class, arg_min(latency_s, measured_at) AS first_s FROM best GROUP BY ALL),
+firsts AS (SELECT device_id, kernel_class, threaded, arg_min(latency_s, measured_at) AS first_s FROM best GROUP BY ALL),
 points AS (
     SELECT
-        device_id, if(device_id IN (SELECT unnest($1::VARCHAR[])), kernel_class, 'all classes') AS line,
-        epoch(measured_at)::BIGINT AS second, round(median(latency_s::DOUBLE / first_s), 3) AS ratio
-    FROM best JOIN firsts USING (device_id, kernel_class)
+        device_id, if(device_id IN (SELECT unnest($1::VARCHAR[])), kernel_class, NULL) AS line, threaded, measured_at,
+        round(arg_max(latency_s / first_s, abs(ln(latency_s / first_s))), 3) AS ratio
+    FROM best JOIN firsts USING (device_id, kernel_class, threaded)
     GROUP BY ALL
 )
-SELECT device_id, line, list(second ORDER BY second), list(ratio ORDER BY second) FROM points GROUP BY ALL ORDER BY 1, 2
+SELECT device_id, line, threaded, list(floor(epoch(measured_at))::BIGINT ORDER BY measured_at), list(ratio ORDER BY measured_at)
+FROM points
+GROUP BY ALL
+ORDER BY 1, 2, 3
