@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from passport.cluster.benching.bench import bench as bench
     from passport.cluster.fleet.executor import Fleet as Fleet
     from passport.cluster.fleet.ray_options import label_selector as label_selector
     from passport.cluster.fleet.ray_options import ray_options as ray_options
@@ -24,6 +25,7 @@ _HOMES = {
     "PassportError": "model.errors",
     "Store": "store",
     "Workload": "kernels.workloads",
+    "bench": "cluster.benching.bench",
     "check": "cluster.probing.check",
     "estimate": "estimates",
     "kernel": "kernels.declare",
@@ -39,6 +41,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("hardware-passport")
     if name in _SUBPACKAGES:
         return import_module(f"passport.{name}")
     if name not in _HOMES:

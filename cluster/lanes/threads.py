@@ -5,7 +5,10 @@ import sys
 
 from threadpoolctl import threadpool_limits
 
+from passport.model.nodes import Node
+
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+CPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREAD_VARIABLES, "1")}  # of a CPU lane
 
 
 class ThreadLimit:
@@ -23,3 +26,9 @@ class ThreadLimit:
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
         self._applied = threads, len(sys.modules)
+
+
+def copy_threads(node: Node) -> int:
+    """For each of the node's GPU lanes."""
+    cores = sum(device.cores or 0 for device in node.devices)
+    return max(1, min(6, cores // (2 * max(len(node.gpu_tokens), 1))))

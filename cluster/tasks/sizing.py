@@ -39,7 +39,7 @@ class Sizing(NamedTuple):
             raise
 
     def work(self, size: Any, largest: Largest | None) -> Work:
-        """`size` is the declared one."""
+        """One call's Work. `size` is what the task declared; without it, the largest array decides."""
         if size is not None and not is_size(size):
             raise UsageError(f"the size of {self.blank.function} must be a number from 0, not {size!r}")
         if size is None and largest is not None:
@@ -71,14 +71,14 @@ def identify(function: Callable[..., Any]) -> tuple[str, str]:
     named = function if hasattr(function, "__qualname__") else type(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     name = getattr(function, "__name__", None) if isinstance(function, np.ufunc) else named.__qualname__
-    return f"{getattr(named, '__module__', None) or 'builtins'}.{name}", _hash_code(code) if code else ""
+    return f"{getattr(named, '__module__', None) or 'builtins'}.{name}", hash_code(code) if code else ""
 
 
 @functools.lru_cache(4096)
-def _hash_code(code: CodeType) -> str:
+def hash_code(code: CodeType) -> str:
     # A set's order differs from one process to the next.
     constants = [
-        _hash_code(c) if isinstance(c, CodeType) else sorted(map(repr, c)) if isinstance(c, frozenset) else c
+        hash_code(c) if isinstance(c, CodeType) else sorted(map(repr, c)) if isinstance(c, frozenset) else c
         for c in code.co_consts
     ]
     return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:12]

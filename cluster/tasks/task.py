@@ -42,7 +42,7 @@ _REFUSED = {
 
 
 class Setup:
-    """A task's `setup` as it was when first submitted: were changes sent, each would load the model again."""
+    """A task's `setup`, frozen at its first submission. Sending each change would load the model again."""
 
     _all: "weakref.WeakValueDictionary[int, Setup]" = weakref.WeakValueDictionary()
 
@@ -53,7 +53,7 @@ class Setup:
 
     @classmethod
     def alive(cls) -> "list[Setup]":
-        """Lanes keep the states of these."""
+        """The setups that the caller still has. Lanes keep what these returned."""
         return [setup for ref in cls._all.valuerefs() if (setup := ref())]
 
 
@@ -64,7 +64,7 @@ class Settings(NamedTuple):
     retries: int
     timeout_s: float | None
     setup: list[Setup]  # filled at its first submission
-    ray_options: dict[str, Any] | None  # of one that Ray must run itself
+    ray_options: dict[str, Any] | None  # set if Ray must run the task itself
 
 
 class Task:
@@ -103,14 +103,14 @@ class Task:
         self.ray_options: dict[str, Any] | None = None
         self.identity: tuple[str, str] | None = None  # the name and hash for its costs, if not its function's
         self._variants = dict.fromkeys(kinds, function)  # shared with the copies that `options` makes
-        self._setup = setup
+        self.setup = setup
         self._local: list[Any] = []  # what setup gave in this process
         self._shipped_setup: list[Setup] = []
         self._settings: tuple[int, Settings] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._setup and not self._local:
-            self._local.append(self._setup("cpu"))
+        if self.setup and not self._local:
+            self._local.append(self.setup("cpu"))
         return self.function(*self._local, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Self:
@@ -118,8 +118,7 @@ class Task:
         if instance is None or not inspect.isfunction(self.function):
             return self
         twin = copy.copy(self)
-        bodies: list[Any] = [self.function, *self._variants.values()]
-        bound = {body: MethodType(body, instance) for body in bodies}
+        bound = {body: MethodType(body, instance) for body in self.bodies}
         twin.function = bound[self.function]
         twin._variants = {kind: bound[body] for kind, body in self._variants.items()}
         if callable(self.size):
@@ -133,6 +132,10 @@ class Task:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _settings=None)
         return twin
+
+    @property
+    def bodies(self) -> list[Callable[..., Any]]:
+        return [self.function, *self._variants.values()]
 
     def gpu(self, variant: Callable[..., Any]) -> Self:
         """A decorator: use this function when the task runs on a GPU."""
@@ -178,11 +181,11 @@ class Task:
         return twin
 
     def programs(self, shipper: Shipper) -> Programs:
-        """Its code, as of now."""
+        """The task's code in its present state, packed for each kind of device."""
         setup = None
-        if self._setup:
+        if self.setup:
             if not self._shipped_setup:
-                self._shipped_setup.append(Setup(self._setup))
+                self._shipped_setup.append(Setup(self.setup))
             setup = shipper.shipment(self._shipped_setup[0].packed, self._shipped_setup[0].key)
         programs: Programs = {}
         shared = self._variants.get("cpu") is self._variants.get("gpu")
@@ -205,7 +208,8 @@ class Task:
                 forced=self.device,
                 cores=self.num_cpus,
                 memory_bytes=self.memory,
-                # A neighbour's fault would fail the one, and stopping the other would hit its neighbours.
+                # Without retries, a task would fail for a fault of another in its batch. With a timeout,
+                # stopping it would also stop the others.
                 solo=not self.retries or self.timeout is not None,
                 priority=self.priority,
                 is_mixed=self.identity is not None,
@@ -223,8 +227,7 @@ class Task:
     def within(self, wrapper: Callable[..., Any]) -> Self:
         """A copy that calls `wrapper(body, ...)` in place of each body."""
         twin = copy.copy(self)
-        bodies = (self.function, *self._variants.values())
-        wrapped = {id(body): functools.partial(wrapper, body) for body in bodies}
+        wrapped = {id(body): functools.partial(wrapper, body) for body in self.bodies}
         twin.identity, twin.function = self.settings().sizing.blank[:2], wrapped[id(self.function)]
         twin._variants = {kind: wrapped[id(body)] for kind, body in self._variants.items()}
         return twin
@@ -253,7 +256,7 @@ def _size_of_method(size: Callable[..., float], instance: Any, /, *args: Any, **
 
 
 def task(kernel_class: Any = None, /, **settings: Any) -> Any:
-    """Declare a task. See docs/guides/scheduling.md.
+    """Declare a task. See docs/guides/scheduling.md and docs/reference/tasks.md.
 
     kernel_class: what the work resembles, such as "fft". Without one, the cost is learned from runs alone.
     devices: where the body can run, of "cpu" and "gpu".

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from passport.cost.benched import Benched
 from passport.cost.learning import DEADBAND, Correction, Health, Point
 from passport.cost.network import Network
 from passport.cost.profile import Profile
@@ -88,14 +89,17 @@ class Estimator:
         self._functions: dict[tuple[Any, ...], Function] = {}
         self._passport_s = lru_cache(4096)(self._read_passports)
         self._columns: _Columns | None = None
+        self._benched = Benched()
 
     @property
     def version(self) -> int:
         """Goes up when the estimates of all functions change."""
         return self._version + self.network.version
 
-    def recall(self, task_runs: Iterable[Mapping[str, Any]]) -> None:
-        """Start from what earlier runs learned: rows of the store's `task_runs`."""
+    def recall(
+        self, task_runs: Iterable[Mapping[str, Any]], benches: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
+        """Start from what earlier runs learned, and from benches: rows of the store."""
         for row in task_runs:
             work = Work(
                 row["function"], row["code_hash"], row["kernel_class"], row["dtype"], cores=row["threads"]
@@ -104,9 +108,23 @@ class Estimator:
                 math.log(row["size"]), math.log(row["correction"]), min(row["runs"], 3), row["output_bytes"]
             )
             self._correction(work, row["device_model"]).add(row["size"], point)
+        self._benched = Benched(benches)
+        for key in self._functions:
+            self._replay_benches(key, range(len(self.profiles)))
+
+    def _replay_benches(self, key: tuple[Any, ...], indexes: Iterable[int]) -> None:
+        """As if the Fleet had seen those runs. They count as none, so they are not saved again."""
+        work, function = Work(*key[:4])._replace(cores=key[4]), self._functions[key]
+        for index in indexes if self._benched.knows(work) else ():
+            profile = self.profiles[index]
+            may_borrow = profile.device_model not in function.corrections
+            for row in self._benched.rows(work, profile, may_borrow=may_borrow):
+                self.observe(
+                    work._replace(size=row["size"]), index, row["latency_s"], 0, False, row["output_bytes"]
+                )
 
     def set_profile(self, index: int, profile: Profile) -> None:
-        if index == len(self.profiles):
+        if is_new := index == len(self.profiles):
             self.profiles.append(profile)
         replaced = self.profiles[index].device_id != profile.device_id
         measured = not replaced and self.profiles[index].is_guessed and not profile.is_guessed
@@ -121,11 +139,15 @@ class Estimator:
         self._passport_s.cache_clear()
         self._columns = None
         self._version += 1
+        for key in self._functions:
+            if is_new or replaced or (measured and key[2]):
+                self._replay_benches(key, [index])
 
     def function(self, work: Work) -> Function:
         key = (work.function, work.code_hash, work.kernel_class, work.dtype, work.cores)
         if key not in self._functions:
             self._functions[key] = Function()
+            self._replay_benches(key, range(len(self.profiles)))
         return self._functions[key]
 
     def estimate(self, work: Work) -> Estimate:

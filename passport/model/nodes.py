@@ -42,6 +42,12 @@ class Node(Record):
         """All that a user may call it."""
         return {self.name, self.name.partition(SUFFIX_MARK)[0], self.ray_node_id, self.address} - {""}
 
+    @property
+    def instance_type(self) -> str | None:
+        """From a label such as Kubernetes' node.kubernetes.io/instance-type; else the autoscaler's group."""
+        labels = {key.rpartition("/")[2].replace("_", "-"): text for key, text in self.labels.items()}
+        return labels.get("instance-type") or labels.get("node-group") or None
+
     def ids_of(self, device: Device) -> tuple[str, str]:
         """A device's id while its node has no namesake, and while it has one."""
         suffix = _suffix(self.ray_node_id)

@@ -97,6 +97,10 @@ class Store:
         """The measured links that a planner goes by: from, to, bytes a second, and latency in seconds."""
         return self.named_rows("profile_links")[1]
 
+    def benched_times(self) -> list[dict[str, Any]]:
+        """The benches that a Fleet starts from."""
+        return self.named_records("benched_times") if self.folder.entries("benches") else []
+
     def oracle(self) -> Oracle:
         """Exact lookups and winners, in the store as it is now."""
 

@@ -290,3 +290,19 @@ class TestMapBatches:
         data = pytest.importorskip("ray.data").from_numpy([np.arange(500), np.arange(500, 900)])
         doubled = fleet.map_batches(on_gpu(lambda batch: {"data": batch["data"].get() * 2}), data)
         assert doubled.take_batch(901)["data"].tolist() == list(range(0, 1800, 2))
+
+
+def test_a_bench_times_kernels_and_copies_and_compares_the_cards_result(store):
+    def product(x):
+        return x @ x
+
+    x = np.random.default_rng(0).random((2048, 2048), np.float32)
+    gpu, cpu = passport.bench(product, x, devices=BOTH, store=store, prices={"box": 1}).to_pylist()
+    assert [(row["device_kind"], row["status"]) for row in (gpu, cpu)] == [("gpu", "ok"), ("cpu", "ok")]
+    # No card does 17 GFLOP in float32 within 50 µs, so the kernel was waited for.
+    assert 50e-6 < gpu["latency_s"] < gpu["round_trip_s"] < cpu["latency_s"]
+    assert cpu["runs_per_s"] > 1 / cpu["latency_s"]
+
+    task = passport.task(product).gpu(lambda x: x @ x.T)
+    assert passport.bench(task, x, store=store)["status"].to_pylist() == ["differs"] * 2
+    eventually(lambda: ray.available_resources().get("GPU") == 1)

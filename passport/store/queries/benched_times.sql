@@ -2,7 +2,12 @@
 SELECT
     device_id, device_model, function, code_hash, kernel_class, dtype, size, threads, latency_s, output_bytes
 FROM stored_benches AS b
-WHERE latency_s IS NOT NULL AND (
+WHERE latency_s IS NOT NULL AND NOT EXISTS (
+    -- The device has slowed or recovered since.
+    FROM states AS s
+    WHERE s.device_id = b.device_id AND s.recorded_at > b.recorded_at
+        AND (s.state IN ('slowed', 'degraded')) <> coalesce(s.previous IN ('slowed', 'degraded'), false)
+) AND (
     epoch(now()) - epoch(recorded_at) < 7 * 86400 OR NOT EXISTS (
         FROM stored_task_runs AS t
         WHERE t.code_hash = b.code_hash AND t.device_model = b.device_model AND t.recorded_at > b.recorded_at

@@ -1,0 +1,1 @@
+"""Timing a user's own function on every device that suits it."""

@@ -1,0 +1,166 @@
+"""`passport.bench`: from a function to a table of devices."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+
+from passport.cluster.benching.node_bench import NodeBench, Plan, Trial
+from passport.cluster.benching.request import TOLERANCE, Request
+from passport.cluster.benching.subject import subject_of
+from passport.cluster.benching.voting import mark_disagreements
+from passport.cluster.nodes.describe import offers_devices
+from passport.cluster.nodes.head import StorePath, head
+from passport.cluster.nodes.inspector import ask_nodes
+from passport.cluster.nodes.profiles import live_profiles, load_profiles
+from passport.cluster.runtime.connect import connect, live_nodes, own_node
+from passport.cluster.runtime.remote import Remote
+from passport.cluster.runtime.runtime_env import Environment
+from passport.cost import Work
+from passport.model.bench_table import bench_table
+from passport.model.errors import PassportError, PlacementError, unknown
+from passport.model.nodes import find_device, name_apart
+from passport.model.prices import PriceList
+from passport.model.records import DeviceReport
+from passport.placement.fit import misfit, no_fit_message
+
+log = logging.getLogger("passport")
+_DESCRIBE_S = 20
+_MOST_NODES = 256  # at once: each takes a thread
+
+
+def bench(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    devices: Iterable[str] | str = (),
+    nodes: Iterable[str] | str = (),
+    by: str = "device",
+    prices: PriceList | None = None,
+    timeout: float | None = None,
+    tolerance: float = TOLERANCE,
+    runtime_env: Mapping[str, Any] | None = None,
+    store: StorePath = None,
+    address: str | None = None,
+) -> pa.Table:
+    """Time `fn(*args, **kwargs)` on every device that suits it, and store the results. The fastest is first.
+
+    devices: "cpu", "gpu" or both. By default a task's own, and CPUs for a plain function.
+    nodes: only these.
+    by: "device", or "instance_type" for a row for each type and model of device.
+    prices: dollars an hour, by instance type or node: a dict, or a CSV file. They give `runs_per_dollar`.
+    timeout: seconds for one run. By default the task's, or 60.
+    tolerance: how far numbers in results may differ, relative to the largest in their array.
+    """
+    request = Request.of(fn, args, kwargs or {}, devices, nodes, by, prices, timeout, tolerance)
+    connect(address)
+    return run_bench(request, runtime_env, store)
+
+
+def run_bench(request: Request, runtime_env: Mapping[str, Any] | None, store: StorePath) -> pa.Table:
+    options = Environment(runtime_env).options
+    with head(store) as registry:
+        registry.send("warm_up")
+        subject = subject_of(request.task, request.args, request.kwargs)
+        plan = Plan(request, subject, options, own_node(), threading.Event())
+        trials = _trials(registry, subject.work._replace(devices=request.kinds), request.nodes)
+        rows = _measure(plan, trials)
+        try:
+            rows = _store_and_confirm(registry, plan, trials, rows)
+        except PassportError as error:
+            log.warning("the results were not stored: %s", error)
+    return bench_table(rows, request.by, request.prices)
+
+
+def _trials(registry: Remote, work: Work, names: list[str]) -> list[Trial]:
+    """One for each device of a kind that is asked for. Those that are to run are `ok`."""
+    alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
+    answers, errors = ask_nodes("describe", {id_: (node,) for id_, node in alive.items()}, _DESCRIBE_S)
+    nodes = name_apart(node for node, _ in answers.values())
+    for name in names:
+        if not any(name in node.aliases for node in nodes):
+            raise unknown("node", name, (node.name for node in nodes))
+    for id_, error in errors.items() if not names else ():
+        log.warning("%s (Ray node %.8s) is left out: %s", alive[id_]["NodeManagerHostname"], id_, error)
+    stored, trials, reasons = load_profiles(registry), [], {}
+    chosen = [node for node in nodes if not names or node.aliases.intersection(names)]
+    if work.forced not in (None, "cpu", "gpu"):
+        everyone = (profile for node in nodes for profile in live_profiles(node, stored))
+        work = work._replace(forced=find_device(str(work.forced), everyone).device_id)
+    for node in chosen:
+        for fault in node.faults:
+            log.warning("%s: %s", node.name, fault)
+        for device, profile in zip(node.devices, live_profiles(node, stored), strict=True):
+            profile.has_cupy = answers[node.ray_node_id][1]
+            reasons[device.device_id] = why = misfit(work, profile, profile.cores) or ""
+            if device.device_kind in work.devices and work.forced in (
+                None,
+                device.device_kind,
+                device.device_id,
+            ):
+                trials.append(Trial(node, device, "skipped" if why else "ok", why or None))
+    if all(reasons.values()):
+        raise PlacementError(no_fit_message(work, reasons or {"every node": "it offers no device"}))
+    return trials
+
+
+def _measure(plan: Plan, trials: list[Trial]) -> list[dict[str, Any]]:
+    """Rows of `benches`."""
+    due = (trial for trial in trials if trial.status == "ok")
+    benches = [NodeBench(plan, list(own)) for _, own in groupby(due, lambda trial: trial.node.ray_node_id)]
+    with ThreadPoolExecutor(_MOST_NODES, "passport-bench") as threads:
+        try:
+            list(threads.map(NodeBench.run, benches))
+        except BaseException:
+            plan.stop.set()
+            raise
+    mark_disagreements(trials, plan.request.tolerance)
+    return [
+        {
+            "node": trial.node.name,
+            "instance_type": trial.node.instance_type,
+            **trial.device.model_dump(include={"device_id", "device_kind", "device_model"}),
+            **plan.subject.columns,
+            "status": trial.status,
+            "reason": trial.reason,
+            **(trial.timing._asdict() if trial.timing else {}),
+            "runs_per_s": trial.runs_per_s,
+            "alike_devices": sum(d.device_kind == trial.device.device_kind for d in trial.node.devices),
+        }
+        for trial in trials
+    ]
+
+
+def _store_and_confirm(
+    registry: Remote, plan: Plan, trials: list[Trial], rows: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """A device that is slower than in earlier benches is timed again at once, as in a sweep."""
+    slow = registry.ask("record_bench", rows)
+    doubted = {row["device_id"] for row in slow if row["times"] == 1}
+    again = [Trial(trial.node, trial.device) for trial in trials if trial.device.device_id in doubted]
+    if again:
+        _make_known(registry, again)
+        second = _measure(plan, again)
+        slow = [row for row in slow if row["times"] > 1] + registry.ask("record_bench", second)
+        newer = {row["device_id"]: row for row in second if row["status"] == "ok"}
+        rows = [newer.get(row["device_id"], row) for row in rows]
+    ratios = {row["device_id"]: row["ratio"] for row in slow}
+    return [row | {"slowdown": ratios.get(row["device_id"])} for row in rows]
+
+
+def _make_known(registry: Remote, trials: list[Trial]) -> None:
+    """Only a device that the store has a passport of can have a finding."""
+    known = {id_ for (id_,) in registry.ask("read", "rows", ["SELECT device_id FROM devices"])[1]}
+    if new := [trial for trial in trials if trial.device.device_id not in known]:
+        sweep_id = registry.ask("open", "roll call", False).sweep_id
+        for node, own in groupby(new, lambda trial: trial.node):
+            reports = (
+                DeviceReport(device=t.device, status="not_probed", reason="it was only benched") for t in own
+            )
+            registry.ask("push", node.passport(sweep_id, reports))
+        registry.ask("close", sweep_id)
