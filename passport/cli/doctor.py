@@ -18,6 +18,7 @@ from passport.cli.options import (
 from passport.cli.output import print_rows
 from passport.model.errors import PassportError
 from passport.model.settings import setting
+from passport.model.units import counted
 
 if TYPE_CHECKING:
     from passport.cluster.nodes.diagnosis import Diagnosis
@@ -79,7 +80,7 @@ def _store(service: Any, fix: bool) -> Iterator["Diagnosis"]:
             advice = "restore it from a backup, or repair it with `passport doctor --fix`"
             yield from (Diagnosis("store", "fault", f"{file}: {cause}", advice) for file, cause in faults)
         else:
-            yield Diagnosis("store", "ok", f"{place}: {count} file(s), all whole")
+            yield Diagnosis("store", "ok", f"{place}: {counted(count, 'file')}, none damaged")
         service.ask("apply", "repair.try_writing")
     except PassportError as error:
         advice = "check its permissions, free space or AWS_* variables, or name another with --store"

@@ -5,21 +5,38 @@ from typing import Annotated
 
 import typer
 
-from passport.cli.options import AskOption, DtypeOption, Format, FormatOption, StoreOption, note, reading
+from passport.cli.options import (
+    CLASS_HELP,
+    AskOption,
+    DtypeOption,
+    Format,
+    FormatOption,
+    StoreOption,
+    note,
+    reading,
+)
 from passport.cli.output import print_rows
-from passport.model.classes import find_dtype, make_problem
+from passport.model.classes import class_key, find_dtype, make_problem
 from passport.model.errors import UsageError
-from passport.model.units import parse_size
+from passport.model.units import counted, format_size, parse_size
 
 _MOST_FITTED = 20
 _COLUMNS = ("device_id", "device_model", "compute_s", "copy_s", "queue_s", "finish_s", "basis", "reason")
+_BASES = {
+    "measured": "a sweep timed this size",
+    "fitted": "estimated from other sizes, dtypes or thread counts",
+    "borrowed": "taken from a like device",
+    "roofline": "estimated from the device's top speeds, measured or assumed",
+    "doubtful": "from a disturbed, unsteady or old result",
+}
 _GRAPH_COLUMNS = ("onward_s", "tail_s", "slack_s")
 
 
 def explain(
-    kernel_class: Annotated[str, typer.Argument(metavar="CLASS")],
+    kernel_class: Annotated[str, typer.Argument(metavar="CLASS", help=CLASS_HELP)],
     size: Annotated[
-        str | None, typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the reference.")
+        str | None,
+        typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the class's reference size."),
     ] = None,
     shape: Annotated[
         str | None, typer.Option(metavar="MxKxN", help="For a matrix product, in place of --size.")
@@ -43,7 +60,7 @@ def explain(
     address: AskOption = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Where a task would run: each device's compute, copy and queue time, or why it is ruled out."""
+    """Say where a task would run: each device's compute, copy and queue time, or why it is ruled out."""
     from passport.cost import profiles_of
     from passport.estimates import matmul_models, stored_class
     from passport.kernels.host import node_name
@@ -74,11 +91,25 @@ def explain(
     ]
     extra = ("tiled_kernel", "tiled_s")
     shown = (*_COLUMNS, *(_GRAPH_COLUMNS if behind else ()), *(extra if models else ()))
-    print_rows((*why.Verdict._fields, *extra), rows, format, shown)
+    print_rows((*why.Verdict._fields, *extra), rows, format, shown, reason="why not", tiled_s="its time")
+    if format == Format.table and verdicts:
+        _print_legend({v.basis for v in verdicts}, chain=bool(behind))
+    if class_key(kernel_class) in entry.ops[1:]:
+        note(f"These times are those of {entry.ops[0]}, which stands for all of {entry.name}.")
     if verdicts and verdicts[0].chosen:
-        note(f"It goes to {verdicts[0].device_id}, with {ahead} task(s) queued before it.")
+        task = f"{entry.name} task of size {format_size(wanted or entry.reference_size)}"
+        queued = f", with {counted(ahead, 'task')} queued before it" * bool(ahead)
+        note(f"The {task} goes to {verdicts[0].device_id}{queued}.")
     if len(nodes) > 1:
         note(f"Its data is on {home}." if home else "Copies between nodes are not counted: give --from NODE.")
+
+
+def _print_legend(bases: set[str | None], chain: bool) -> None:
+    if meanings := [f'"{basis}": {meaning}' for basis, meaning in _BASES.items() if basis in bases]:
+        note(f"Basis {'; '.join(meanings)}.")
+    if chain:
+        note("Onward: what the next task loses by a result made there. It is part of the finish.")
+        note("Tail: the chain that waits for the task. Slack: how much later it could finish at no cost.")
 
 
 def _parse_shape(text: str) -> tuple[int, int, int]:

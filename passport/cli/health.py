@@ -1,7 +1,8 @@
 """Commands about devices' health."""
 
+import math
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,10 +17,11 @@ from passport.cli.options import (
     reading,
     writing,
 )
-from passport.cli.output import print_rows, sparkline
+from passport.cli.output import as_records, print_records, print_rows, sparkline
 from passport.model.errors import UsageError
+from passport.model.units import format_change, format_number
 
-_COLUMNS = ("device_id", "state", "kind", "kernel_class", "since", "ratio", "active", "trend", "cause")
+_COLUMNS = ("device_id", "state", "kind", "kernel_class", "since", "change", "ended", "trend", "cause")
 _MOST_TRENDS = 50  # devices: each costs a pass over its history
 _DEVICE_HELP = "An id, a unique start of one, or a node for all its devices."
 _REACH = (
@@ -36,25 +38,46 @@ def drift(
     address: AskOption = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """What has changed, since when, and why. Exits with 3 while something is wrong."""
+    """List what has changed, since when, and why. Exits with 3 while something is wrong."""
     with reading(store, address) as source:
         if source.is_empty():  # a mistyped path must not pass for a healthy fleet
             raise UsageError(f"there is nothing to judge at {source.path}")
         names, rows = source.named_rows("attention", [everything])
-        found = [dict(zip(names, row, strict=True)) for row in rows]
+        found = as_records(names, rows)
         devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]
         trends: dict[tuple[str, str], list[float]] = {}
         if devices:
             for point in source.records_within(source.sweep_ids()[:RECENT_SWEEPS], "trends", [devices]):
                 trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
     lines = [sparkline(trends.get((row["device_id"], row["kernel_class"]), [])) for row in found]
-    if rows or format != Format.table:
-        print_rows(
-            [*names, "trend"], [(*row, line) for row, line in zip(rows, lines, strict=True)], format, _COLUMNS
-        )
+    if format == Format.table:
+        records = [_in_words(row) | {"trend": line} for row, line in zip(found, lines, strict=True)]
+        print_records(records, _COLUMNS, kind="finding")
+        if any(lines):
+            note(
+                "The trend is the class's latency in each of the last sweeps, oldest first: higher is slower."
+            )
+    else:
+        print_rows([*names, "trend"], [(*row, line) for row, line in zip(rows, lines, strict=True)], format)
     if any(row["alarm"] for row in found):
         raise typer.Exit(FOUND_TROUBLE)
     note("Nothing is wrong.")
+
+
+def _in_words(finding: dict[str, Any]) -> dict[str, Any]:
+    ratio, change = finding["ratio"], None
+    if ratio and math.isfinite(ratio):
+        change = f"{format_number(ratio)}× fewer" if finding["kind"] == "cores" else format_change(ratio)
+    return finding | {
+        "change": change,
+        "ended": None if finding["active"] else finding["resolved_at"] or "yes",
+    }
+
+
+def _print_changes(changes: list[Any], format: Format) -> None:
+    print_rows(_CHANGES, changes, format, previous="was", state="is now")
+    if not changes:
+        note("No device has changed its state.")
 
 
 def _action(action: str, summary: str, caveat: str = "") -> Callable[..., None]:
@@ -67,7 +90,7 @@ def _action(action: str, summary: str, caveat: str = "") -> Callable[..., None]:
     ) -> None:
         with writing(store, address) as service:
             changes = service.ask("act", action, device, reason or f"{action}, by hand")
-        print_rows(_CHANGES, changes, format)
+        _print_changes(changes, format)
         if caveat:
             note(caveat)
 
@@ -76,7 +99,7 @@ def _action(action: str, summary: str, caveat: str = "") -> Callable[..., None]:
 
 
 def accept(
-    device: Annotated[str | None, typer.Argument(metavar="[DEVICE]", help=_DEVICE_HELP)] = None,
+    device: Annotated[str | None, typer.Argument(metavar="DEVICE", help=_DEVICE_HELP)] = None,
     fleet: Annotated[bool, typer.Option("--fleet", help="All devices that slowed with the fleet.")] = False,
     reason: ReasonOption = None,
     store: StoreOption = None,
@@ -89,7 +112,7 @@ def accept(
     request = ("apply", "accepting.accept_fleet") if fleet else ("act", "accept", device)
     with writing(store, address) as service:
         changes = service.ask(*request, reason or "accept, by hand")
-    print_rows(_CHANGES, changes, format)
+    _print_changes(changes, format)
 
 
 ACTIONS: list[Callable[..., None]] = [

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from passport.cli.options import AskOption, Format, FormatOption, StoreOption, reading
+from passport.cli.options import AskOption, Format, FormatOption, StoreOption, note, reading
 from passport.cli.output import print_rows
 from passport.model.errors import UsageError, unknown
 
@@ -42,7 +42,7 @@ def kernels(
     address: AskOption = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Every kernel, what it declares, and whether it can run here or on another machine."""
+    """List the kernels, and whether each can run here or on another machine."""
     from passport.kernels import catalogue, gpus, host
     from passport.model.classes import CLASSES
     from passport.model.panel import load_panel
@@ -74,7 +74,16 @@ def kernels(
         derived = {"tile": tile, "preference": spec.preference, "built": not unbuilt, "runs": not reason}
         listed.append({"kernel_class": class_of.get(spec.op), **dict(spec), **derived, "reason": reason})
     listed.sort(key=lambda row: (row["kernel_class"] or "", row["op"], row["backend"], -row["preference"]))
-    print_rows(list(listed[0]), [tuple(row.values()) for row in listed], format, _COLUMNS)
+    print_rows(
+        list(listed[0]),
+        [tuple(row.values()) for row in listed],
+        format,
+        _COLUMNS,
+        name="kernel",
+        reason="why not",
+    )
+    if format == Format.table:
+        note("A higher preference only breaks ties, and orders kernels that were not measured.")
 
 
 def _described_cpu(given: list[str]) -> dict[str, Any]:

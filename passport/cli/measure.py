@@ -19,10 +19,10 @@ from passport.cli.options import (
     stdout_kept_for_rows,
 )
 from passport.cli.output import print_rows
-from passport.cli.query import FASTEST_COLUMNS
+from passport.cli.query import print_fastest
 from passport.cli.signals import end_as_on_ctrl_c
 from passport.cli.soak_table import print_soaks
-from passport.model.units import parse_duration
+from passport.model.units import counted, parse_duration
 
 _SOAKS_OF_SWEEP = "FROM soak_results WHERE sweep_id = ? ORDER BY node, device_id"
 SoakOption = Annotated[
@@ -39,15 +39,24 @@ def sweep(
         list[str] | None, typer.Option(metavar="NAME", help="Only this node. Repeatable.")
     ] = None,
     classes: Annotated[
-        list[str] | None, typer.Option("--class", metavar="CLASS", help="Only this class. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            "--class", metavar="CLASS", help="Only this class, or the class of this op. Repeatable."
+        ),
     ] = None,
     deadline: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Such as 90s. Default: the panel's.")
+        str | None,
+        typer.Option(
+            metavar="TIME", help="The most that the sweep may take, such as 90s. Default: the panel's."
+        ),
     ] = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="Only devices whose passport no longer stands.")
+        bool,
+        typer.Option("--stale", help="Only devices that are new, have changed, or were not measured lately."),
     ] = False,
-    max_age: Annotated[str | None, typer.Option(metavar="AGE", help="For --stale. Default: 7d.")] = None,
+    max_age: Annotated[
+        str | None, typer.Option(metavar="AGE", help="For --stale: how old a passport may be. Default: 7d.")
+    ] = None,
     soak: SoakOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
@@ -69,13 +78,12 @@ def sweep(
             result = run_sweep(head, chosen, node or [], progress, max_age_s)
         names, rows = head.ask("read", "rows", ["FROM fastest"])
         soaks = chosen.soak_s and head.ask("read", "rows", [_SOAKS_OF_SWEEP, [result.sweep_id]])
-    print_rows(names, rows, format, FASTEST_COLUMNS)
+    print_fastest(names, rows, format)
     if soaks and format == Format.table:
         print()
         print_soaks(*soaks)
-    note(
-        f"Sweep {result.sweep_id}: {result.nodes} node(s), stored at {result.store_host}:{result.store_path}"
-    )
+    place = f"{result.store_host}:{result.store_path}"
+    note(f"Sweep {result.sweep_id}: {counted(result.nodes, 'node')}, stored at {place}")
     for trouble in result.troubles:
         note(str(trouble))
     if result.troubles:

@@ -11,6 +11,7 @@ import typer
 
 FOUND_TROUBLE = 3
 RECENT_SWEEPS = 400  # that a glance at history reads
+CLASS_HELP = "Such as fft or dense_linear, or an op such as gemm."
 
 
 class Format(StrEnum):

@@ -5,14 +5,14 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
 from passport.cli.options import Format
-from passport.model.units import format_seconds
+from passport.model.columns import Column, columns_for_people
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
@@ -29,9 +29,13 @@ def _until_the_reader_leaves() -> Iterator[None]:
 
 @_until_the_reader_leaves()
 def print_rows(
-    names: Sequence[str], rows: Sequence[Sequence[Any]], format: Format, brief: Sequence[str] = ()
+    names: Sequence[str],
+    rows: Sequence[Sequence[Any]],
+    format: Format,
+    brief: Sequence[str] = (),
+    **headings: str,
 ) -> None:
-    """`brief` names the columns that a table for people shows; JSON and CSV get them all."""
+    """JSON and CSV get every column as it is. For a table, see `print_records`."""
     if format == Format.json:
         keys = [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
         objects = (json.dumps(dict(zip(keys, map(_plain, row), strict=True))) for row in rows)
@@ -39,40 +43,46 @@ def print_rows(
     elif format == Format.csv:
         csv.writer(sys.stdout, lineterminator="\n").writerows(map(_field, row) for row in (names, *rows))
     else:
-        picks = [names.index(name) for name in brief] or range(len(names))
-        print_table(
-            [names[i] for i in picks], [[_cell(names[i], row[i], bool(brief)) for i in picks] for row in rows]
-        )
+        print_records(as_records(names, rows), brief or names, **headings)
+
+
+def as_records(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def print_records(records: Sequence[Mapping[str, Any]], shown: Sequence[str], **headings: str) -> None:
+    """A table for people, with the headings and units that the columns' names imply. No rows, no table."""
+    if columns := columns_for_people(records, shown, headings):
+        print_columns(columns)
+
+
+def print_verbatim(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """A table of a user's own query, whose names need not say anything about its units."""
+    print_columns([Column(name, [_verbatim(row[i]) for row in rows]) for i, name in enumerate(names)])
 
 
 @_until_the_reader_leaves()
-def print_table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Aligned columns. On a terminal too narrow for them, one block for each row: nothing is ever cut."""
-    from shutil import get_terminal_size
+def print_columns(columns: Sequence[Column], keys: Sequence[Column] = ()) -> None:
+    """`keys` are repeated where a wide table continues below."""
+    from passport.cli.layout import lines_of
 
-    from rich.cells import cell_len
+    for line in lines_of([*map(_escaped, columns)], [*map(_escaped, keys)]):
+        print(line)
 
-    header, *body = lines = [[text.translate(_CONTROLS) for text in row] for row in (names, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    if body and sys.stdout.isatty() and sum(widths) + 2 * len(widths) - 2 > get_terminal_size().columns:
-        side = max(map(len, header))
-        blocks = (
-            "\n".join(f"{name:{side}}  {text}" for name, text in zip(header, row, strict=True))
-            for row in body
-        )
-        print("\n\n".join(blocks))
-        return
-    for line in (header, ["-" * width for width in widths], *body):
-        print(
-            "  ".join(
-                text + " " * (w - cell_len(text)) for text, w in zip(line, widths, strict=True)
-            ).rstrip()
-        )
+
+def _escaped(column: Column) -> Column:
+    heading, *texts = (text.translate(_CONTROLS) for text in (column.heading, *column.texts))
+    return column._replace(heading=heading, texts=texts)
 
 
 @_until_the_reader_leaves()
+def print_line(text: str) -> None:
+    print(text.translate(_CONTROLS))
+
+
 def print_heading(text: str) -> None:
-    print(f"\n{text}")
+    print_line("")
+    print_line(text)
 
 
 def sparkline(ratios: Sequence[float], width: int = 24) -> str:
@@ -102,13 +112,9 @@ def _field(value: Any) -> Any:
     return value if isinstance(value, float | Decimal) else _plain(value)
 
 
-def _cell(name: str, value: Any, friendly: bool) -> str:
+def _verbatim(value: Any) -> str:
     if value is None:
         return ""
-    if friendly and isinstance(value, list | tuple):
-        return " ".join(map(str, value))
     if isinstance(value, float):
-        if friendly and name.endswith("_s") and not name.endswith("_per_s"):
-            return format_seconds(value)
-        return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.{4 if friendly else 6}g}"
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.6g}"
     return f"{value:%Y-%m-%d %H:%M:%S}" if isinstance(value, datetime) else str(value)

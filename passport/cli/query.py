@@ -1,24 +1,24 @@
 """Commands that read the store."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
-from passport.cli.options import AskOption, DtypeOption, Format, FormatOption, StoreOption, note, reading
-from passport.cli.output import print_rows
-from passport.model.classes import CLASSES, class_key, find_dtype
-from passport.model.units import parse_size
-
-FASTEST_COLUMNS = (
-    "kernel_class",
-    "size",
-    "node",
-    "device_model",
-    "latency_s",
-    "throughput",
-    "throughput_unit",
-    "doubt",
+from passport.cli.doubts import explain_doubts
+from passport.cli.options import (
+    CLASS_HELP,
+    AskOption,
+    DtypeOption,
+    Format,
+    FormatOption,
+    StoreOption,
+    note,
+    reading,
 )
+from passport.cli.output import as_records, print_rows, print_verbatim
+from passport.model.classes import CLASSES, KernelClass, class_key, find_dtype
+from passport.model.units import counted, format_size, parse_size
 
 
 def sql(
@@ -30,39 +30,74 @@ def sql(
     """Run a read-only SQL query over the store's views."""
     with reading(store, address) as source:
         names, rows = source.rows(query)
-    print_rows(names, rows, format)
+    if format == Format.table:
+        print_verbatim(names, rows)
+    else:
+        print_rows(names, rows, format)
 
 
 def fastest(
-    kernel_class: Annotated[str | None, typer.Argument(metavar="[CLASS]")] = None,
+    kernel_class: Annotated[
+        str | None, typer.Argument(metavar="CLASS", help=f"{CLASS_HELP} Default: all.")
+    ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the reference.")
+        str | None,
+        typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the class's reference size."),
     ] = None,
     dtype: DtypeOption = "float32",
     store: StoreOption = None,
     address: AskOption = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """The fastest usable device for each class."""
-    name = class_key(kernel_class) if kernel_class else None
+    """Name the fastest usable device for each class."""
     wanted, dtype = parse_size(size) if size else None, find_dtype(dtype)
     with reading(store, address) as source:
-        if kernel_class and name not in CLASSES:  # a plugin's, perhaps
-            from passport.estimates import stored_class
-
-            stored_class(kernel_class, source)
-        if wanted or dtype != "float32":
-            names, rows = source.named_rows("fastest_near", [name, dtype, wanted])
-        else:
-            names, rows = source.rows("FROM fastest")
-            rows = [row for row in rows if name in (None, row[names.index("kernel_class")])]
+        entry = class_named(kernel_class, source) if kernel_class else None
+        name, typed = entry and entry.name, class_key(kernel_class or "")
+        op = typed if entry and typed in entry.ops[1:] else None
+        if op:
+            names, rows = source.named_rows("fastest_near", [name, dtype, wanted, op])
+        if not op or not rows:
+            names, rows = _winners(source, name, dtype, wanted)
+            if entry and op and rows:
+                note(f"No usable device has a {dtype} measurement of {op}, so this is {entry.ops[0]}.")
         if not rows and not source.is_empty():
             note(f"No usable device has a {dtype} measurement{f' of {name}' if name else ''}.")
     if wanted and any(row[names.index("size")] != wanted for row in rows):
-        note(f"Size {wanted} was not measured; these are the nearest sizes that were.")
-    print_rows(names, rows, format, FASTEST_COLUMNS)
-    found = [dict(zip(names, row, strict=True)) for row in rows]
+        note(f"Size {format_size(wanted)} was not measured; these are the nearest sizes that were.")
+    print_fastest(names, rows, format, with_op=bool(op))
+
+
+def class_named(name: str, source: Any) -> KernelClass:
+    """By its name or an op's. A plugin's class need only be in the store."""
+    if class_key(name) in CLASSES:  # without the time that the cost model takes to import
+        return CLASSES[class_key(name)]
+    from passport.estimates import stored_class
+
+    return stored_class(name, source)
+
+
+def _winners(source: Any, name: str | None, dtype: str, size: int | None) -> tuple[list[str], list[Any]]:
+    if size or dtype != "float32":
+        return source.named_rows("fastest_near", [name, dtype, size, None])
+    names, rows = source.rows("FROM fastest")
+    return names, [row for row in rows if name in (None, row[names.index("kernel_class")])]
+
+
+def print_fastest(
+    names: Sequence[str], rows: Sequence[Sequence[Any]], format: Format, with_op: bool = False
+) -> None:
+    """Rows of the view `fastest`, and what limits their worth."""
+    found = as_records(names, rows)
+    shown = (
+        *("kernel_class", *["op"] * with_op, "size", "node"),
+        *["device_id"] * any(row["device_kind"] == "gpu" for row in found),  # a node has only one CPU device
+        *("device_model", "latency_s", "throughput", "age_s", "doubt"),
+    )
+    print_rows(names, rows, format, shown)
     if tied := [row["kernel_class"] for row in found if row["ties"]]:
         note(f"No clear winner in {', '.join(tied)}: within the noise, another device may be as fast.")
+    if format == Format.table:
+        explain_doubts(row["doubt"] for row in found)
     if found and (stale := found[0]["stale_devices"]):
-        note(f"{stale} device(s) were not measured for over a week. `passport drift` lists them.")
+        note(f"Not measured for over a week: {counted(stale, 'device')}. See `passport drift`.")

@@ -1,14 +1,26 @@
 """`passport show`."""
 
 import statistics
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
+from passport.cli.compare import compare
+from passport.cli.doubts import explain_doubts
 from passport.cli.options import RECENT_SWEEPS, AskOption, Format, FormatOption, StoreOption, note, reading
-from passport.cli.output import print_heading, print_rows, print_table
-from passport.model.errors import UsageError, match_id
-from passport.model.units import format_seconds
+from passport.cli.output import (
+    as_records,
+    print_columns,
+    print_heading,
+    print_line,
+    print_records,
+    print_rows,
+)
+from passport.cli.sweeps import find_sweep
+from passport.model.columns import Column, columns_for_people
+from passport.model.errors import UsageError
+from passport.model.units import format_change, format_seconds, format_share, format_time
 
 _HISTORY = ("measured_at", "sweep_id", "panel", "device_id", "status", "ok_cells", "slowness", "reason")
 _DIFFERENCE = ("device_id", "old_sweep", "new_sweep", "what", "ratio")
@@ -16,65 +28,107 @@ _RECENT = 10  # passports of each device, in a table
 
 
 def show(
-    node: Annotated[str | None, typer.Argument(metavar="[NODE]")] = None,
+    node: Annotated[
+        str | None, typer.Argument(metavar="NODE", help="A node, or one of its devices. Default: all.")
+    ] = None,
     history: Annotated[
         bool, typer.Option("--history", help="Only the node's passports, all of them.")
     ] = False,
     diff: Annotated[
         tuple[str, str] | None,
-        typer.Option(metavar="OLD NEW", help="Only the difference between two sweeps."),
+        typer.Option(
+            metavar="OLD NEW",
+            help="Only the difference between two sweeps. With no node: `passport compare`.",
+        ),
     ] = None,
     store: StoreOption = None,
     address: AskOption = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Every device against every class: rank, and speed relative to the best. For a node, its history too."""
-    if (history or diff) and not node:
-        raise UsageError("--history and --diff need a node")
+    """Rank every device in every class. For one node, add its history."""
+    if history and not node:
+        raise UsageError("--history needs a node. `passport sweeps` lists the fleet's sweeps")
+    if diff and not node:
+        return compare(*diff, store=store, address=address, format=format)
     whole = node and format == Format.table and not history and not diff
     with reading(store, address) as source:
         nodes = sorted({row["node"] for row in source.find_devices(node)}) if node else []
         matrix = None if history or diff else source.named_rows("matrix", [nodes or None])
         sweep_ids = source.sweep_ids() if whole or history or diff else []
-        pair = [match_id(name, set(sweep_ids), "sweep") for name in diff or ()]
+        pair = [find_sweep(name, sweep_ids) for name in diff or ()]
         passports = _passports(source, nodes, pair if diff and not history else sweep_ids, history)
         past = _history(source, passports) if whole or history else []
         changes = _difference(source, passports, pair) if whole or diff else []
+    if format != Format.table:
+        if matrix:  # its last column, the age, is only for the table
+            print_rows(matrix[0][:-1], [row[:-1] for row in matrix[1]], format)
+        elif history:
+            print_rows(_HISTORY, past, format)
+        else:
+            print_rows(_DIFFERENCE, changes, format)
+        return None
     if matrix:
-        _print_matrix(*matrix) if format == Format.table else print_rows(matrix[0], matrix[1], format)
-    if whole:
-        first = f"{passports[0]['measured_at']:%Y-%m-%d %H:%M}" if passports else "the first sweep"
-        print_heading(f"History (slowness is latency over that of {first})")
+        _print_matrix(as_records(*matrix))
+    if whole and past:
+        print_heading("History")
         past = past[-_RECENT * len({row["device_id"] for row in passports}) :]
-    if whole or history:
-        print_rows(_HISTORY, past, format, _HISTORY)
+    if past:
+        _print_history(as_records(_HISTORY, past), passports[0]["measured_at"])
+    elif history:
+        note("The store has no passport of that node.")
     if whole and changes:
-        print_heading("Between the last two sweeps (ratio is new latency over old)")
-    if (whole and changes) or (diff and not history):
-        print_rows(_DIFFERENCE, changes, format, _DIFFERENCE)
+        print_heading("Between the last two sweeps")
+    if whole or not history:
+        _print_difference(as_records(_DIFFERENCE, changes))
+    if diff and not history and not changes:
+        note("Those sweeps have no cell of that node in common.")
+    return None
 
 
-def _print_matrix(names: list[str], rows: list[tuple[Any, ...]]) -> None:
-    devices: dict[tuple[str, ...], dict[str, str]] = {}
-    found = [dict(zip(names, row, strict=True)) for row in rows]
+def _print_matrix(found: list[dict[str, Any]]) -> None:
+    if not found:
+        return
+    devices: dict[str, dict[str, Any]] = {}
+    scores = {(row["device_id"], row["kernel_class"]): _score(row) for row in found}
     for row in found:
-        key = tuple(row[name] for name in ("node", "device_id", "device_model", "state"))
-        devices.setdefault(key, {})[row["kernel_class"]] = _score(row)
-    classes = sorted({name for scores in devices.values() for name in scores if name})
-    print_table(
-        ["node", "device_id", "device_model", "state", *classes],
-        [[*key, *(scores.get(name, "") for name in classes)] for key, scores in devices.items()],
-    )
+        device = devices.setdefault(row["device_id"], dict(row))
+        device["age_s"] = max(filter(None, (device["age_s"], row["age_s"])), default=None)
+    classes = sorted({name for _, name in scores if name})
+    records = list(devices.values())
+    facts = columns_for_people(records, ("node", "device_id", "device_model", "state", "age_s"))
+    ranks = [Column(name, [scores.get((id_, name), "") for id_ in devices]) for name in classes]
+    print_columns([*facts, *ranks], keys=columns_for_people(records, ("device_id",)))
+    if any(row["rank"] for row in found):
+        note(
+            '"#2 59%" means second fastest, at 59% of the fastest\'s speed. Age is that of the oldest result.'
+        )
+    if any(not row["rank"] and row["latency_s"] for row in found):
+        note("A time in brackets is the last latency of a device that has no rank.")
     if any(row["tied"] for row in found):
         note("= marks a tie: within the noise, another device may be as fast.")
-    if doubts := sorted({row["doubt"] for row in found if row["rank"] and row["doubt"]}):
-        note(f"? marks a doubtful result: {' or '.join(doubts)}.")
+    if doubts := {row["doubt"] for row in found if row["rank"] and row["doubt"]}:
+        note(f"? marks a doubtful result: {' or '.join(sorted(doubts))}.")
+        explain_doubts(doubts)
 
 
 def _score(row: dict[str, Any]) -> str:
     if row["rank"]:
-        return f"#{row['rank']}{'=' * row['tied']} {row['rel_score']:.3g}{'?' * bool(row['doubt'])}"
+        return f"#{row['rank']}{'=' * row['tied']} {format_share(row['rel_score'])}{'?' * bool(row['doubt'])}"
     return f"({format_seconds(row['latency_s'])})" if row["latency_s"] else row["status"] or ""
+
+
+def _print_history(past: list[dict[str, Any]], first: datetime) -> None:
+    records = [row | {"slowness": row["slowness"] and format_change(row["slowness"])} for row in past]
+    print_records(records, _HISTORY, ok_cells="cells", slowness="speed")
+    note(f"Speed is relative to the device's first result. This history starts at {format_time(first)}.")
+
+
+def _print_difference(changes: list[dict[str, Any]]) -> None:
+    """A table for each pair of sweeps: a node's devices were not always measured together."""
+    for old, new in dict.fromkeys((row["old_sweep"], row["new_sweep"]) for row in changes):
+        print_line(f"From {old} to {new}")
+        own = [row for row in changes if (row["old_sweep"], row["new_sweep"]) == (old, new)]
+        print_records(own, ("device_id", "what", "ratio"))
 
 
 def _passports(source: Any, nodes: list[str], sweep_ids: list[str], every: bool) -> list[dict[str, Any]]:

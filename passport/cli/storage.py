@@ -7,7 +7,7 @@ import typer
 
 from passport.cli.options import AskOption, StoreOption, note, writing
 from passport.model.errors import UsageError
-from passport.model.units import parse_duration
+from passport.model.units import counted, parse_duration
 
 PathArgument = Annotated[Path, typer.Argument(metavar="PATH", help="A file that ends in .json or .parquet.")]
 
@@ -21,8 +21,12 @@ def _is_json(path: Path) -> bool:
 def export(
     path: PathArgument,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's.")] = None,
-    newer_than: Annotated[str | None, typer.Option(metavar="AGE", help="Such as 30d.")] = None,
-    older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Such as 7d.")] = None,
+    newer_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only passports under this age, such as 30d.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only passports over this age, such as 7d.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     store: StoreOption = None,
     address: AskOption = None,
@@ -39,7 +43,7 @@ def export(
     with writing(store, address) as service:
         data, count = service.ask("apply", "transfer.export", as_json, node, *ages_s)
     write_file(path, data)
-    note(f"Wrote {count} passport(s) to {path}.")
+    note(f"Wrote {counted(count, 'passport')} to {path}.")
 
 
 def import_(path: PathArgument, store: StoreOption = None, address: AskOption = None) -> None:
@@ -50,11 +54,14 @@ def import_(path: PathArgument, store: StoreOption = None, address: AskOption = 
     as_json, data = _is_json(path), read_bytes(path, MAX_BYTES)
     with writing(store, address) as service:
         added, known = service.ask("apply", "transfer.import_", str(path), data, as_json)
-    note(f"Added {added} passport(s); {known} were there already.")
+    note(f"Added {counted(added, 'passport')}." + f" The store had {known:,} already." * bool(known))
 
 
 def prune(
-    older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 180d.", show_default=False)],
+    older_than: Annotated[
+        str,
+        typer.Option(metavar="AGE", help="Delete sweeps over this age, such as 180d.", show_default=False),
+    ],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     store: StoreOption = None,
     address: AskOption = None,
@@ -63,8 +70,9 @@ def prune(
     older_s = parse_duration(older_than)
     with writing(store, address) as service:
         gone, kept = service.ask("apply", "repair.prune", older_s, dry_run)
-    rest = (
-        f" {kept} old one(s) stay: they hold the newest passport of a device in use, or show a fault."
-        * bool(kept)
-    )
-    note(f"{'Would delete' if dry_run else 'Deleted'} {gone} sweep(s).{rest}")
+    note(f"{'Would delete' if dry_run else 'Deleted'} {counted(gone, 'sweep')}.")
+    if kept:
+        note(
+            f"{counted(kept, 'old sweep stays', 'old sweeps stay')}, "
+            "for the newest passport of a device in use, or to show a fault."
+        )

@@ -25,12 +25,16 @@ _LONGEST_LOOK_S = 10  # between two looks for findings
 
 def watch(
     context: typer.Context,
-    every: Annotated[str | None, typer.Option(metavar="TIME", help="For each device. Default: 1h.")] = None,
+    every: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How often to measure each device. Default: 1h.")
+    ] = None,
     max_percent: Annotated[
         float,
-        typer.Option(min=0.001, max=100, metavar="P", help="Of a node's time; slow sweeps come more rarely."),
+        typer.Option(min=0.001, max=100, metavar="P", help="The most of a node's time that sweeps may take."),
     ] = 1.0,
-    panel: Annotated[str, typer.Option(metavar="NAME|FILE")] = "quick",
+    panel: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="quick, standard, full, or a TOML file.")
+    ] = "quick",
     notify: Annotated[
         list[str] | None,
         typer.Option(

@@ -30,7 +30,10 @@ def test_commands(swept, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for words in commands():
         # The others have tests of their own. A panel's plugins would stay in this process.
-        if words[0] not in ("sweep", "watch", "serve", "check", "doctor") and "--panel" not in words:
+        if (
+            words[0] not in ("sweep", "watch", "serve", "check", "compare", "doctor")
+            and "--panel" not in words
+        ):
             with pytest.raises(SystemExit) as end:
                 main([word.replace("worker-1", "new") for word in words])
             assert end.value.code in (0, 3 * (words[0] == "drift")), words

@@ -1,13 +1,24 @@
 import csv
 import io
+import json
+import re
 import subprocess
 import sys
 import time
+import tomllib
+from datetime import UTC, datetime, timedelta
 
 import pytest
+import typer
 
-from tests.clusters import free_port
+from passport.cli.main import COMMANDS, app
+from passport.model.classes import make_problem
+from passport.model.panel import choose_panel
+from passport.registry import Registry
+from tests.clusters import ROOT, free_port
 from tests.passports import measured, record, report
+from tests.terminal import run as run
+from tests.terminal import squeezed
 
 
 @pytest.fixture
@@ -23,9 +34,66 @@ def test_fastest(cli, filled):
     assert "nearest" in cli("fastest", "fft", "--size", "1000").stderr
 
 
-def test_show_ranks_with_relative_scores(cli, filled):
-    line = next(line for line in cli("show").stdout.splitlines() if "small" in line)
-    assert "#2 0.5" in line and "#1 1" in line
+def test_show_ranks_with_a_legend(run, filled):
+    out, err = run("show")
+    line = next(line for line in out.splitlines() if "small" in line)
+    assert "#2 50%" in line and "#1 100%" in line and '"#2 59%" means' in err
+
+
+def test_tables_are_for_people_and_sql_is_not(run, filled):
+    head, _, fft, _ = squeezed(run("fastest")[0])
+    assert head == "class size node model latency throughput age"
+    assert re.fullmatch(r"fft 2\^22 b m 1 ms 1 TB/s \d+ s", fft)
+    query = "SELECT size, latency_s, is_best, NULL AS node_id FROM fastest WHERE node = 'b'"
+    assert squeezed(run("sql", query)[0])[::2] == ["size latency_s is_best node_id", "4194304 0.001 True"]
+    assert list(json.loads(run("show", "--format", "json")[0])[0])[-2:] == ["tied", "doubt"]
+
+
+def test_old_rows_tell_their_age(run, store):
+    then = Registry(store, lambda: datetime.now(UTC) - timedelta(days=20, hours=1))
+    record(store, {"a": 1.0}, registry=then)
+    for command, code in (("fastest", 0), ("show", 0), ("show a --history", 0), ("sweeps", 0), ("drift", 3)):
+        out, _ = run(*command.split(), "--store", store.path, code=code)
+        assert re.search(r"  20 days|\(20 days ago\)", out), command
+
+
+def test_an_op_finds_its_class(run, store, monkeypatch):
+    gemm = measured(1.0, "dense_linear")
+    gemv = gemm._replace(
+        cell=gemm.cell._replace(problem=make_problem("dense_linear", "gemv", "float32", 2048))
+    )
+    monkeypatch.setenv("PASSPORT_STORE", store.path)
+    record(store, {"a": [report("a", gemm)], "b": [report("b", gemv)]})
+
+    def winners(*words):
+        return [(row["op"], row["node"]) for row in json.loads(run("fastest", *words, "--format", "json")[0])]
+
+    assert winners("GEMM") == winners("gemm", "--size", "512") == [("gemm", "a")]
+    assert winners("gemv") == [("gemv", "b")]
+    assert "The dense_linear task of size 2048 goes to a." in run("explain", "gemm")[1]
+    assert {probe.kernel_class for probe in choose_panel("quick", ["prefix-sum"], None).probes} == {"scan"}
+
+
+def test_help_is_whole_and_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "passport", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    text = " ".join(done.stdout.split())
+    for job, commands in COMMANDS.items():
+        assert f"{job}: {commands[0].__name__} " in text
+        assert all(" ".join(each.__doc__.split("\n\n")[0].split()) in text for each in commands)
+    assert not {"rich", "duckdb", "numpy", "pydantic", "ray"} & set(done.stderr.split())
+
+
+def test_version(run):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert run("--version")[0] == f"passport {version}\n"
+
+
+def test_the_reference_has_every_command_and_option():
+    text = (ROOT / "docs/reference/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        options = {flag for each in command.params for flag in each.opts if flag.startswith("--")}
+        assert [word for word in (name, *options) if not re.search(rf"`{word}[` ]", text)] == [], name
 
 
 def test_csv_holds_no_formula(cli, filled):

@@ -142,7 +142,8 @@ def test_show_looks_back_as_far_as_a_node_needs(store, monkeypatch, capsys):
     ids = [record(store, {node: s}, whole=False).sweep_id for node, s in (("a", 1.0), ("a", 2.0), ("b", 1.0))]
     assert [row["sweep_id"] for row in store.records_within(ids[1:], "node_history", ["a"])] == ids[1:2]
     show("a", store=store.path)
-    assert capsys.readouterr().out.splitlines()[-1].split() == ["a/cpu", *ids[:2], "fft", "2"]
+    *_, pair, _, _, change = capsys.readouterr().out.splitlines()
+    assert pair.split()[1::2] == ids[:2] and change.split() == ["a/cpu", "fft", "2×", "slower"]
 
 
 def test_a_lone_spike_and_a_new_revision_degrade_nobody(store):
@@ -338,6 +339,6 @@ def test_a_device_that_was_not_measured_for_too_long_is_said_to_be_so(store, cli
         if row["active"]
     ] == [(name, "stale", "not measured for 7 days") for name in ("never", "old")]
     done = cli("fastest", "--store", store.path)
-    assert done.stdout.split()[-1] == "old" and "2 device(s) were not measured" in done.stderr
+    assert done.stdout.split()[-3:] == ["7", "days", "old"] and "over a week: 2 devices" in done.stderr
     sweeps(store, 1, a=gpu("old"), c=gpu("never", 3), d=gpu("recent", 2))
     assert "Nothing is wrong" in cli("drift", "--store", store.path).stderr

@@ -58,7 +58,7 @@ def test_results_and_their_table(store, capsys):
     print_soaks(list(a), [list(row.values()) for row in rows])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[2] == "a a 5 min 400 GFLOP/s 40% 50% 1.1 GFLOP 500 W 88 °C thermal 0"
-    assert lines[5] == "d d 8 s 9 GFLOP/s 1% 0 too short to judge its speed"
+    assert lines[5] == "d d 8 s 9 GFLOP/s 0.9% 0 too short to judge its speed"
     print_soaks(list(b), [list(b.values())])
     assert "joule" not in capsys.readouterr().out
 

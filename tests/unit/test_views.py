@@ -60,7 +60,7 @@ def test_a_doubtful_result_is_marked_and_decides_no_close_race(store, cli, noise
     assert store.rows("SELECT ties, doubt FROM fastest")[1] == [(1, "tie")]
     assert "No clear winner in fft" in cli("fastest", "--store", store.path).stderr
     shown = cli("show", "--store", store.path)
-    assert "#1= 1\n" in shown.stdout and "#1= 0.5?" in shown.stdout and doubt in shown.stderr
+    assert "#1= 100%\n" in shown.stdout and "#1= 50%?" in shown.stdout and doubt in shown.stderr
 
 
 def test_a_busy_device_keeps_winning(store):
