@@ -18,7 +18,7 @@ const redraw = () => dispatchEvent(new Event("redraw"));
 // With `replace`, Back skips the present view.
 function choose(changes, {replace = false} = {}) {
   const address = addressWith(changes);
-  if (address !== (location.hash || "#")) history[replace ? "replaceState" : "pushState"](null, "", address);
+  if (address !== (location.hash || "#")) history[replace ? "replaceState" : "pushState"]({visited: true}, "", address);
   redraw();
 }
 

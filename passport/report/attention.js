@@ -7,7 +7,7 @@ function findingText({kind, classes, ratio, cause}) {
   return [h("strong", {}, kind), `: ${what}${what && cause ? ". Cause: " : ""}${cause ?? ""}`];
 }
 
-function sharedProblem(kind, own) {
+function sharedProblem(fleet, kind, own) {
   const devices = [...new Set(own.map(({device}) => device))], kinds = new Set(devices.map(d => d.kind));
   const who = `${count(devices.length, kinds.size > 1 ? "device" : devices[0].kind.toUpperCase())} on ${count(new Set(devices.map(d => d.node)).size, "node")}`;
   const ratio = median(own.map(p => p.ratio).filter(Boolean)), since = own.reduce((first, p) => Math.min(first, p.since ?? Infinity), Infinity);
@@ -17,7 +17,7 @@ function sharedProblem(kind, own) {
     h("strong", {}, kind === "fleet" ? `${who} slowed with the fleet` : `${kind}: ${who}`),
     ratio && `, typically by ${figure(ratio)}×`, since < Infinity && `, since ${when(since)}`,
     `. ${causes.length > 1 ? "Most common cause" : "Cause"}: ${causes[0][0]}. `,
-    link({filter: `${chosen("filter")} ${kind}`.trim(), device: ""}, "devices-title", {}, "List them"),
+    link({filter: narrowed(fleet, chosen("filter").trim(), kind), device: ""}, "devices-title", {}, "List them"),
   );
 }
 
@@ -29,7 +29,7 @@ function drawAttention({fleet, shown, ids, device: selected}) {
   const since = device => ownProblems(device)[0].since;
   fill(
     "attention",
-    [...shared].map(([kind, own]) => sharedProblem(kind, own)),
+    [...shared].map(([kind, own]) => sharedProblem(fleet, kind, own)),
     rows.length > 0 && table({
       sort: "sort-attention", rows, key: d => d.id, deviceOf: d => d, selected,
       columns: [

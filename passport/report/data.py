@@ -62,7 +62,7 @@ def _gather(database: Database) -> Row:
         for name in next(iter(passports.values()), {})
         if name not in _HIDDEN_FACTS and any(row[name] not in (None, [], {}) for row in passports.values())
     ]
-    lines = history(database, devices, [row["device_id"] for row in findings])
+    lines = history(database, devices, [row["device_id"] for row in findings], texts)
     for device in devices:
         device["scores"] = [scores.get((device["id"], entry["name"])) for entry in classes]
         device["facts"] = [texts.number(_fact(passports[device["id"]][name])) for name in facts]

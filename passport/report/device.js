@@ -65,9 +65,10 @@ function drawHistory(fleet, device, events) {
   const hasThreads = device.history.some(([, threaded]) => threaded);
   const colour = name => name ? CLASS_COLOURS[fleet.classes.findIndex(c => c.name === name) % CLASS_COLOURS.length] : colourOf(device.model);
   const title = name => name ?? "the class that moved most";
-  const traces = device.history.map(([name, threaded, steps, y]) => {
+  const traces = device.history.map(([name, threaded, steps, changes]) => {
     let second = 0;
-    const times = steps.map(step => second += step), label = plotText(title(name)) + (!hasThreads ? "" : threaded ? ", all threads" : ", one thread");
+    const times = fleet.texts[steps].split(" ").map(step => second += Number(step)), y = changes.map(change => 1 + change / 1000);
+    const label = plotText(title(name)) + (!hasThreads ? "" : threaded ? ", all threads" : ", one thread");
     return {
       name: label, x: times.map(isoTime), y, text: y.map((ratio, i) => `${label}<br>${when(times[i])}: ${figure(ratio)}×`),
       mode: y.length > 60 ? "lines" : "lines+markers", marker: {color: colour(name), size: 5},

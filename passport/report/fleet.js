@@ -74,6 +74,12 @@ function filtered(fleet, filter) {
   return fleet.devices.filter(device => tests.every(test => device.names.some(test)));
 }
 
+// A name with spaces in it needs quotes, once it is not the whole filter.
+function narrowed(fleet, filter, word) {
+  if (!filter || filter.split(" ").includes(word)) return filter || word;
+  return `${fleet.names.has(filter.toLowerCase()) ? `"${filter}"` : filter} ${word}`;
+}
+
 function containsInOrder(text, parts) {
   let end = 0;
   return parts.every(part => {

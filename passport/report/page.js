@@ -29,6 +29,13 @@ function update(data) {
   choose(Object.fromEntries(Object.entries(choicesOf(view)).filter(([name, value]) => value && value !== next[name])), {replace: true});
 }
 
+// A link to a device opens at that device. After a reload or Back, the browser restores the scroll position itself.
+function arrive() {
+  draw();
+  if (!history.state?.visited && view?.device && chosen("device")) goTo("device-title");
+  history.replaceState({visited: true}, "");
+}
+
 function applyFilter() {
   typing = null;
   const filter = $("filter").value, shown = filtered(fleet, filter);
@@ -50,7 +57,7 @@ addEventListener("redraw", draw);
 addEventListener("popstate", () => {
   clearTimeout(typing);
   typing = typedAddress = null;
-  draw();
+  arrive();
 });
 addEventListener("DOMContentLoaded", () => {  // Plotly is there now
   draw();
@@ -60,6 +67,4 @@ addEventListener("DOMContentLoaded", () => {  // Plotly is there now
 const resizing = new ResizeObserver(entries => entries.forEach(({target}) => target.data && target.offsetWidth && Plotly.Plots.resize(target)));
 document.querySelectorAll(".chart").forEach(chart => resizing.observe(chart));
 setInterval(draw, AGES_MS);
-draw();
-// After a reload or Back, the browser restores the scroll position itself.
-if (view && chosen("device") && performance.getEntriesByType("navigation")[0]?.type === "navigate") goTo("device-title");
+arrive();

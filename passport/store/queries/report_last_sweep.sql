@@ -1,2 +1,4 @@
--- When a sweep last measured anything. A roll call measures nothing, and a check's passport has no Ray node.
-SELECT floor(epoch(max(measured_at)))::BIGINT FROM landmarks WHERE ok_cells > 0 AND ray_node_id IS NOT NULL
+-- When the last sweep ended. One that began after the newest result measured nothing, and does not count.
+SELECT floor(epoch(max(coalesce(finished_at, started_at))))::BIGINT
+FROM sweeps
+WHERE panel NOT IN ('roll call', 'links', 'check') AND started_at <= (SELECT max(last_ok_at) FROM standing)
