@@ -126,9 +126,8 @@ class Fleet(Executor):
         task = self._submission.task_for(fn)
         programs = self._submission.programs(task)
         lanes = sum(profile.cores for profile in self._dispatcher.parts.devices.profiles.values())
-        # Tasks are counted by callbacks, whose thread is the last to stop.
-        name, counter = task.settings().sizing.blank.function, self._dispatcher.callbacks[0].thread
-        shown = Progress(name, "task", counter.is_alive) if progress else None
+        name, stopped = task.settings().sizing.blank.function, self._dispatcher.stopped
+        shown = Progress(name, "task", lambda: not stopped.is_set()) if progress else None
         feed = Feed(
             lambda args: self._submission.submit(task, programs, args, {}),
             iterables,

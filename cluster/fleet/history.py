@@ -60,7 +60,8 @@ class History:
         all_s = computing_s = waiting_s = good_s = error_s = 0.0
         for task, _, (outcome, _, compute_s, total_s, _, began), _ in taken:
             if (job := task.job) and (since := job.waits_since) is not None:
-                wait_s, waited, job.waits_since = max(began + shift_s - since, 0.0), True, None
+                wait_s = began + shift_s - since
+                wait_s, waited, job.waits_since = wait_s if wait_s > 0 else 0.0, True, None
                 waiting_s += wait_s
             else:
                 wait_s = math.nan

@@ -85,7 +85,7 @@ class Feed:
                     self._window.append(future := self._submit(args))
                     if self._progress:
                         self._submitted += 1
-                        future.add_done_callback(self._progress.count_future)
+                        self._progress.follow(future)
                     return True
                 if self._progress:
                     self._progress.set_total(self._submitted)
@@ -121,7 +121,7 @@ class Feed:
                     self._resize(window[0])
                 window.popleft()
                 if self._progress:
-                    self._progress.reach(self._submitted - len(window))  # callbacks may lag behind
+                    self._progress.reach(self._submitted - len(window))  # the count may lag behind
                 yield taken.pop()  # no name holds the value meanwhile
             if self._error is not None:
                 raise self._error

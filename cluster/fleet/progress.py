@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
+from passport.cluster.fleet.future import TaskFuture
+
 _DRAW_S = 0.2
 _LOG_S = 10.0
 
@@ -46,16 +48,21 @@ class Progress:
 
     def set_total(self, total: int) -> None:
         self._total, self._is_total_final = total, True
-        self.count(0)
+        if self._counted >= total:
+            self.close()
 
     def count(self, done: int) -> None:
         with self._counting:
             self._counted += done
-        if self._is_total_final and self._counted >= self._total:
-            self.close()
 
-    def count_future(self, future: Future[Any]) -> None:
+    def follow(self, future: TaskFuture) -> None:
+        """Count it once it is done. The dispatcher does that itself: the callbacks' thread is too slow."""
+        Future.add_done_callback(future, self._count_future)
+
+    def _count_future(self, future: Any) -> None:
         self.count(not future.cancelled())
+        if self._is_total_final and self._counted >= self._total:
+            future.owner.call_back(lambda _: self.close(), None, False)  # shutdown waits for that thread
 
     def reach(self, done: int) -> None:
         """At least so many are done, whatever has been counted."""
