@@ -7,6 +7,7 @@ from typing import NamedTuple
 from passport.cluster.nodes.inspector import ask_nodes
 from passport.cluster.runtime.connect import live_nodes
 from passport.kernels.software import Setup
+from passport.model.units import counted
 
 _PATIENCE_S = 30
 
@@ -26,7 +27,9 @@ def of_setup(setup: Setup) -> Iterator[Diagnosis]:
 
 def of_nodes() -> Iterator[Diagnosis]:
     nodes = live_nodes()
-    yield Diagnosis("cluster", "ok", f"joined, and any token was accepted; {len(nodes)} live node(s)")
+    yield Diagnosis(
+        "cluster", "ok", f"joined, and any token was accepted; {counted(len(nodes), 'live node')}"
+    )
     answers, errors = ask_nodes("inspect", dict.fromkeys(nodes, ()), _PATIENCE_S)
     setups = list(answers.values())
     for setup in setups:

@@ -30,8 +30,8 @@ from ray.serve.request_router import (
 
 from passport.cluster.nodes.speeds import Speed, SpeedReader, speed_of
 from passport.cluster.runtime.ray_internals import http_status_of, locations_of, on_completed
-from passport.model.classes import BUILT_IN_CLASSES, class_key
-from passport.model.errors import unknown
+from passport.model.classes import find_class
+from passport.model.errors import UsageError, unknown
 from passport.placement.routing import Balancer, Outcome, Replica, Ticket
 
 log = logging.getLogger("passport")
@@ -67,10 +67,10 @@ class Router(FIFOMixin, MultiplexMixin, RequestRouter):
     def initialize_state(self, kernel_class: str = _DEFAULT_CLASS, store: Any = None, **others: Any) -> None:
         # Warnings only: after an exception here, Serve would leave every request waiting for ever.
         self._store = store
-        if class_key(kernel_class) in BUILT_IN_CLASSES:
-            self._kernel_class = class_key(kernel_class)
-        else:
-            log.warning("Serve's router: %s", unknown("class", str(kernel_class), sorted(BUILT_IN_CLASSES)))
+        try:
+            self._kernel_class = find_class(kernel_class).name
+        except UsageError as error:
+            log.warning("Serve's router: %s", error)
         for name in others:
             log.warning("Serve's router: %s", unknown("option", name, ("kernel_class", "store")))
 

@@ -12,6 +12,7 @@ from passport.alerts.relay import NotConnectedError
 from passport.alerts.wording import notice_of
 from passport.drift.events import Event, Look, Told, as_told, confirmed, history, untold
 from passport.model.errors import PassportError, one_line
+from passport.model.units import counted
 
 STOPPING_S = 10  # for a delivery under way to end, and be recorded
 _SOON_S = 1.0
@@ -73,7 +74,7 @@ class Announcer:
                 self._save()
         finally:
             if count:
-                self._say(f"{self.destination.label}: told of {count} event(s)")
+                self._say(f"{self.destination.label}: told of {counted(count, 'event')}")
         self._save()
         return count < len(events)
 

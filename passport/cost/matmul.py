@@ -107,7 +107,7 @@ class MatmulModel:
 
 def _read(table: "pa.Table") -> tuple[Any, Vector]:
     if lacking := [name for name in _COLUMNS if name not in table.column_names]:
-        raise UsageError(f"the timings lack the column(s) {', '.join(lacking)}")
+        raise UsageError(f"the timings lack these columns: {', '.join(lacking)}")
     numbers = np.array([table[name].to_numpy() for name in _COLUMNS[1:]], float)
     for name, values in zip(_COLUMNS[1:], numbers, strict=True):
         if (bad := np.flatnonzero(~(np.isfinite(values) & (values > 0)))).size:

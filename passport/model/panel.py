@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from passport.model.classes import (
     BUILT_IN_CLASSES,
@@ -59,6 +59,13 @@ class Probe(Table):
     devices: tuple[DeviceKind, ...] = Field(("cpu", "gpu"), min_length=1)
     families: tuple[Family, ...] = Field(("library", "portable", "tuned"), min_length=1)
 
+    def with_class_named(self) -> Self:
+        """`class = "gemv"` stands for that op of its class."""
+        if self.kernel_class in CLASSES:
+            return self
+        name = find_class(self.kernel_class).name
+        return self.model_copy(update={"kernel_class": name, "op": self.op or self.kernel_class})
+
     def problems(self) -> list[Problem]:
         entry = find_class(self.kernel_class)
         op = self.op or entry.ops[0]
@@ -88,9 +95,15 @@ class Panel(Table):
         for name, source in self.plugins.items():
             run_plugin(name, source)
 
+    @field_validator("probes")
+    @classmethod
+    def _name_classes(cls, probes: tuple[Probe, ...], info: ValidationInfo) -> tuple[Probe, ...]:
+        for name, source in info.data.get("plugins", {}).items():  # they may add classes
+            run_plugin(name, source)
+        return tuple(probe.with_class_named() for probe in probes)
+
     @model_validator(mode="after")
     def _check_problems(self) -> Self:
-        self.run_plugins()
         count = sum(len(p.dtypes) * (len(p.sizes) + len(p.shapes) or 1) for p in self.probes)
         if count > MAX_PROBLEMS:
             raise UsageError(f"{count} problems; the limit is {MAX_PROBLEMS}")

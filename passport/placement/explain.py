@@ -93,7 +93,9 @@ def _basis(profile: Profile, work: Work) -> str:
 
 
 def _lateness(ratio: float) -> str:
-    return "no free lane" if ratio == math.inf else f"finishes {ratio:.3g}× later"
+    if ratio == math.inf:
+        return "no free lane"
+    return "finishes as soon" if ratio < 1.005 else f"finishes {ratio:.3g}× later"
 
 
 def typical_work(kernel_class: str, dtype: str, size: int, cores: int = 1, home: str | None = None) -> Work:

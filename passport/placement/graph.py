@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from passport.model.errors import TaskLostError
+from passport.model.units import counted
 from passport.placement import graph_messages as g
 from passport.placement.lineage import keeps_too_much, weigh
 from passport.placement.values import Host, State, Value
@@ -129,7 +130,7 @@ class Graph:
         if task.state is ACTIVE:
             task.faults += 1
             if task.faults > task.retries:
-                message = f"{task.name} was lost {task.faults} time(s), the last because {cause}"
+                message = f"{task.name} was lost {counted(task.faults, 'time')}, the last because {cause}"
                 self._fail(task, TaskLostError(message))
             else:
                 self._advance(task)

@@ -1,4 +1,4 @@
-"""The names of the store's files, and which of them are there. docs/guides/store.md describes the format.
+"""The names of the store's files, and which of them are there. See docs/reference/store-format.md.
 
 A batch is what one registry took in for one sweep, or one import. It counts as published once its file under
 sweeps/ is there, which is written last.

@@ -64,7 +64,7 @@ def test_a_task_that_always_kills_its_lane_fails_alone(fleet):
         return os._exit(1) if x == 777 else x
 
     futures = [fleet.submit(mostly_harmless, x) for x in range(1500)]
-    assert "lost 4 time(s)" in str(futures.pop(777).exception(120))
+    assert "lost 4 times" in str(futures.pop(777).exception(120))
     assert [future.result(60) for future in futures] == [x for x in range(1500) if x != 777]
 
 

@@ -31,7 +31,7 @@ def test_commands(swept, tmp_path, monkeypatch):
     for words in commands():
         # The others have tests of their own. A panel's plugins would stay in this process.
         if (
-            words[0] not in ("sweep", "watch", "serve", "check", "compare", "doctor")
+            words[0] not in ("sweep", "watch", "serve", "check", "bench", "compare", "doctor")
             and "--panel" not in words
         ):
             with pytest.raises(SystemExit) as end:

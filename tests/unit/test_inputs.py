@@ -53,3 +53,9 @@ def test_a_bad_panel_names_the_file_and_the_cause(tmp_path, data, cause):
 
 def test_the_example_panel_loads():
     assert load_panel(ROOT / "configs/panels/matmul.toml").probes
+
+
+def test_a_panel_may_name_an_op_for_its_class(tmp_path):
+    (tmp_path / "p.toml").write_text('[[probe]]\nclass = "gemv"\nsizes = [64]')
+    (problem,) = load_panel(tmp_path / "p.toml").probes[0].problems()
+    assert (problem.kernel_class, problem.op) == ("dense_linear", "gemv")

@@ -39,13 +39,15 @@ def test_the_recipes_run(tmp_path):
     assert driver == [("1", "2", "fft", 2.0)] and slowest[0][2] == "c"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert [
-        to
-        for to in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-        if not (page.parent / to).exists()
-    ] == []
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for to, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / to if to else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (to, anchor)
 
 
 def test_the_commands_in_the_kuberay_files_parse():
