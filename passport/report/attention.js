@@ -4,7 +4,7 @@ function findingText({kind, classes, ratio, cause}) {
   const names = classes?.split(" ") ?? [], where = names.length > 3 ? `${names[0]} and ${names.length - 1} more classes` : names.join(", ");
   const size = ratio && (kind === "cores" ? `${figure(ratio)}× fewer` : ratio < 1 ? `${figure(1 / ratio)}× faster` : `${figure(ratio)}× slower`);
   const what = [size, where && `in ${where}`].filter(Boolean).join(" ");
-  return [h("strong", {}, kind), `: ${what}${what && cause ? ". Cause: " : ""}${cause ?? ""}`];
+  return [h("strong", {}, kind), (what || cause) && `: ${[what, cause].filter(Boolean).join(". Cause: ")}`];
 }
 
 function sharedProblem(fleet, kind, own) {
@@ -26,6 +26,7 @@ function drawAttention({fleet, shown, ids, device: selected}) {
   const byKind = Map.groupBy(troubled.flatMap(device => device.problems.map(problem => ({...problem, device}))), p => p.kind);
   const shared = new Map([...byKind].filter(([kind, own]) => kind === "fleet" || new Set(own.map(p => p.device)).size > FIRST_ROWS));
   const ownProblems = device => device.problems.filter(p => !shared.has(p.kind)), rows = troubled.filter(d => ownProblems(d).length);
+  const unmeasured = shown.filter(d => d.state === "unmeasured").length;
   const since = device => ownProblems(device)[0].since;
   fill(
     "attention",
@@ -39,6 +40,7 @@ function drawAttention({fleet, shown, ids, device: selected}) {
     }),
     !shown.length && note(`0 of ${NUMBER.format(fleet.devices.length)} shown: no device fits the filter.`),
     hidden > 0 && note(`The filter hides ${count(hidden, "device")} that ${hidden === 1 ? "needs" : "need"} attention.`),
-    shown.length > 0 && !fleet.troubled.length && note("No device has a problem on record."),
+    unmeasured > 0 && note(`No probe has measured ${count(unmeasured, "device")} yet. `, link({filter: "unmeasured", device: ""}, "devices-title", {}, "List them")),
+    shown.length > 0 && !fleet.troubled.length && !unmeasured && note("No device has a problem on record."),
   );
 }

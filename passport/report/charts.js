@@ -41,7 +41,7 @@ const legend = entries => h("p", {class: "legend"}, entries.map(([colour, text, 
 
 const uprightLine = x => ({type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: {dash: "dash", width: 1, color: "#5b6573"}});
 const lineLabel = (x, row, text, xanchor) => (
-  {x, yref: "paper", y: 1 - 0.08 * row, yanchor: "top", text: plotText(text), showarrow: false, xanchor, bgcolor: "rgba(255,255,255,0.8)"}
+  {x, yref: "paper", y: 1 - 0.08 * row, yanchor: "top", text: plotText(text), showarrow: false, xanchor, borderpad: 3, bgcolor: "rgba(255,255,255,0.8)"}
 );
 
 // A logarithmic axis of times, with a tick at each power of ten.

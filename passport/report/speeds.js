@@ -71,7 +71,7 @@ function drawSpread({fleet, ids, kernelClass}) {
   const groups = [...Map.groupBy(fleet.devices.filter(d => d.scores[kernelClass.index]), d => d.variant).values()]
     .filter(all => all.length > 1 && all.some(d => ids.has(d.id))).sort(([a], [b]) => inOrder(a.variant, b.variant));
   const traces = groups.map((all, row) => {
-    const usual = median(all.map(latency)), own = all.filter(d => ids.has(d.id)), color = colourOf(all[0].model);
+    const usual = 1 / median(all.map(d => 1 / latency(d))), own = all.filter(d => ids.has(d.id)), color = colourOf(all[0].model);
     return {
       type: "box", y0: row, name: plotText(all[0].variant), orientation: "h", width: 0.4, x: own.map(d => usual / latency(d)), customdata: own.map(d => d.id),
       text: own.map(d => plotText(`${d.label}: ${rateOf(kernelClass, latency(d))}`)), hoveron: "points",

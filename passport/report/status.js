@@ -13,7 +13,7 @@ function drawStatus(view, connection) {
   fill("shown", fleet?.devices.length > 0 && filter && [
     `${NUMBER.format(view.shown.length)} of ${NUMBER.format(fleet.devices.length)} shown `, link({filter: ""}, null, {}, "Show all"),
   ]);
-  fill("status", fleet && h("span", {}, fleet.swept_at ? ["Last sweep ", timeAgo(fleet.swept_at)] : "No sweep yet"), source(fleet, connection));
+  fill("status", fleet && h("span", {}, fleet.swept_at ? ["Last sweep ", timeAgo(fleet.swept_at)] : fleet.devices.length ? "No sweep has results" : "No sweep yet"), source(fleet, connection));
   fill("warnings", connection?.error && h("p", {"data-key": "stale"}, staleWarning(fleet, connection)), fleet?.swept_at && ageOf(fleet.swept_at) > OLD_S && h(
     "p", {"data-key": "old"}, `The last sweep was ${ago(fleet.swept_at)}, on ${when(fleet.swept_at)}. The fleet may have changed since.`,
   ));

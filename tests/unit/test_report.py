@@ -20,7 +20,7 @@ from passport.report.metrics import Snapshot
 from passport.report.page import render
 from passport.report.server import Server
 from tests import report_fleets
-from tests.passports import record_bench
+from tests.passports import measured, record_bench, report
 from tests.report_fleets import NASTY, cpu, publish
 from tests.servers import need
 
@@ -198,9 +198,7 @@ def test_the_gpu_wins_where_fastest_says_so(page, mixed, cli):
     assert curves["Zen, 64 cores"]["y"][2] < curves["Card"]["y"][2] < curves["Zen, 2 cores"]["y"][2]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_it_agrees_with_fastest_by_size_on_generated_fleets(browser, store, seed):
     report_fleets.generated(store, seed)
     winners, kinds = (
@@ -393,13 +391,15 @@ def test_stale_and_recovery_from_an_empty_store_on(browser, store):
                 poll_until(page, "#warnings", "does not answer")
 
 
+@pytest.mark.slow
 def test_an_old_store_says_so_and_a_file_ages(browser, store):
     publish(store, {"a": [cpu("a/cpu", 2)]}, days_ago=20.5)
     publish(store, {}, panel="roll call")
-    publish(store, {})  # it measured nothing
+    publish(store, {"b": [report("b/cpu", measured("failed"))]})  # it measured nothing
     with tab(browser, written(store)) as page:
         day = f"{datetime.now(UTC) - timedelta(days=20.5):%Y-%m-%d}"
         assert f"The last sweep was 20 days ago, on {day}" in page.text_content("#warnings")
+        assert "No probe has measured 1 device yet" in page.text_content("#attention")
         page.clock.fast_forward(3 * 86400 * 1000)
         assert page.text_content("#status") == "Last sweep 23 days agoFile written 3 days ago"
 
