@@ -49,7 +49,7 @@ def test_the_default_kernel_answers_what_the_model_cannot():
     assert MatmulModel.fit(timings()).preferred(9, None, 9) == "large"
     with pytest.raises(passport.PassportError, match="unknown kernel"):
         model.predict("plain", 1, 1, 1)
-    with pytest.raises(passport.PassportError, match="lack the column"):
+    with pytest.raises(passport.PassportError, match="lack these columns"):
         MatmulModel.fit(timings().drop_columns("nr"))
 
 
