@@ -8,6 +8,7 @@ import pytest
 
 import passport
 from tests.clusters import Cluster
+from tests.panels import TINY
 from tests.traces import rows_of, spans_of, totals
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +33,7 @@ def test_chains_on_a_card_are_counted_and_shown_one_after_another(store, tmp_pat
     with Cluster() as cluster:
         cluster.add("box", cpus=2, gpus=1)
         cluster.connect()
+        passport.sweep(TINY, store=store)
         start = time.perf_counter()
         with passport.Fleet(store=store) as fleet:
             ends = []
