@@ -22,7 +22,7 @@ from passport.placement.batch_planner import Batch, BatchPlanner
 
 _LOOK_S = 0.1  # between two looks at the devices
 _FAR_S = 0.02  # a result that takes longer to come is fetched by another thread
-_FEEDER_CORES = 2  # kept free for each lane of a GPU that waits for its host: they do more there
+_FEEDER_CORES = 2  # left free for each lane of a GPU that has side lanes: feeding it is their best use
 
 
 def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None, progress: bool) -> Any:
@@ -33,7 +33,7 @@ def map_batches(group: TaskGroup, fn: Any, data: Any, batch_format: str | None, 
     task = group.prepare(fn)
     if task.ray_options is not None:
         raise UsageError("map_batches cannot run a function that asks for what only Ray can give")
-    # Its costs go by rows, whatever unit its class has.
+    # A batch's cost is learned by its number of rows, whatever unit the task's class has.
     by_rows, (name, code_hash) = copy.copy(task), task.settings().sizing.blank[:2]
     by_rows.identity, by_rows.kernel_class = (name, f"{code_hash}/rows"), None
     if is_of(data, "ray.data", "Dataset"):
@@ -104,7 +104,7 @@ class _Map:
             sent.body.cancel()
 
     def _has_come(self, batch: Batch, sent: Sent) -> bool:
-        """This thread must not wait for a slow link, or the other devices would run dry."""
+        """Whether its result is at hand. Other threads fetch over slow links, so this one keeps sending."""
         if not sent.result.done():
             return False
         is_far = not batch.span.is_done and self._link_s(batch, 0, _bytes_of(sent.result)) > _FAR_S

@@ -19,7 +19,7 @@ _READ_AHEAD, _MOST_READ_AHEAD = 3, 64
 
 @dataclass(eq=False, slots=True)
 class OnCard:
-    """The data of such a result."""
+    """Stands in for a result that exists only on a GPU."""
 
     process: Process
     key: bytes
@@ -108,7 +108,7 @@ class Cards:
         data.waiters = None
 
     def lose(self, process: Process) -> None:
-        """It has ended."""
+        """This process has ended, and the results on its GPU are lost."""
         self._report(g.CardLost(process))
         for data in self._exports.pop(process, _Exports()).values:
             self._wake(data)

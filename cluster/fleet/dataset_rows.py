@@ -69,7 +69,8 @@ class DatasetRows(Rows):
         options = self._data.context.execution_options
         kept, options.preserve_order = options.preserve_order, True
         try:
-            # Its inputs are gone when a result turns out to be lost, and need not come again in that order.
+            # If a result is lost, the whole map starts again: its input blocks are gone by then, and a second
+            # reading may give the rows in another order.
             for _ in range(1 + self._task.retries):
                 self._starts: list[int] = []
                 self._blocks: list[_Block] = []

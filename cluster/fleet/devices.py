@@ -27,7 +27,7 @@ class Devices:
         tell: Callable[[m.Event], None],
         on_reset: Callable[[str], None],
     ) -> None:
-        """`on_reset` gets a device of which the planner has been given the whole again, or nothing."""
+        """`on_reset` is called with a device that comes up or goes down, which resets its capacity."""
         self._lanes = lanes
         self._view = view
         self._tell = tell
@@ -39,7 +39,7 @@ class Devices:
         self._occupied: dict[str, float] = {}  # GPU -> when an outsider was last seen on it
         self._broken: dict[str, str] = {}  # devices whose lanes do not start, and why
         self._hung: set[str] = set()  # GPUs whose hang is not yet on record
-        self._doubted: set[str] = set()  # and not yet handed over for probing
+        self._doubted: set[str] = set()  # devices that seem slow, and are not yet queued for probing
         self._doubted_at: dict[str, float] = {}
 
     def _on_node(self, node_id: str) -> list[str]:
@@ -108,7 +108,8 @@ class Devices:
                 changed[profile.device_id] = profile
                 if profile.state != old.state and profile.state in ("degraded", *UNUSABLE):
                     log.warning("%s is %s", profile.device_id, profile.state)
-                # A new profile wipes the pace that its tasks showed, which mere suspicion does not replace.
+                # Bringing a device up again makes the planner forget how fast tasks ran there. That is right
+                # after a new measurement, but not for a device that has only become suspect.
                 only_doubted = profile.state == "suspect" and old.measured_at == profile.measured_at
                 paused = status and status.down and profile.device_id not in self._hung
                 if not paused and not only_doubted and profile.ray_node_id not in self._down:

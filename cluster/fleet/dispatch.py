@@ -1,4 +1,4 @@
-"""One of the planner's runs at its lane, and the batch that it is sent as."""
+"""A dispatch: the tasks that the planner gave to one lane together, and the batch that carries them."""
 
 import time
 from collections.abc import Mapping
@@ -27,11 +27,11 @@ class Dispatch:
     function: str
     solo: bool
     tasks: dict[int, Value]  # by their place in the batch; only those that it still has to answer for
-    slots: dict[int, Any] = field(default_factory=dict)  # the refs for large results
-    overruns: int = 0  # of its process, when it was sent
+    slots: dict[int, Any] = field(default_factory=dict)  # by place: a ref that Ray returns for a large result
+    overruns: int = 0  # its process's count of them when it was sent. See `wire.Overrun`
     memory: Memory | None = None
     fetch: Fetch | None = None  # of its inputs that lie on other nodes
-    turn: int = -1  # until it is sent
+    turn: int = -1  # its place among the batches sent to that process; -1 until it is sent
     sent_at: float = field(default_factory=time.perf_counter)
     is_cut_short: bool = False  # the trace shows it as stopped or lost
 

@@ -30,7 +30,7 @@ class Dispatcher:
         self._events: list[m.Event] = []
         self.stopped = threading.Event()
         self.parts = Parts(registry, options, self.post, self._events.append, self.abort)
-        self.callbacks = Worker("callbacks"), Worker("asyncio")  # a user's may block
+        self.callbacks = Worker("callbacks"), Worker("asyncio")  # two, as a user's callback may block
         self._closing = self._cancelling = self._aborted = self._interrupted = False
         self.awaited: set[TaskFuture] = set()
         self._tick_at = self._progress_at = self._saved_at = time.monotonic()
@@ -72,13 +72,13 @@ class Dispatcher:
             self._refuse_the_rest()
 
     def cancelled(self, future: TaskFuture) -> None:
-        self.post(lambda: self.parts.driver.withdraw(future.value))  # it must not be dropped before that
+        self.post(lambda: self.parts.driver.withdraw(future.value))  # the lambda keeps the future alive
 
     def force_cancel(self, task: Value) -> None:
         try:
             self.ask(lambda: self.parts.driver.withdraw(task))
         except ClusterError:
-            return  # and so the task has ended
+            return  # the Fleet has stopped, so the task has ended too
 
     def fetching(self, value: Value) -> Callable[[float | None], None]:
         """The caller begins to fetch a result. It then tells how long it waited, or None if that failed."""
@@ -105,12 +105,12 @@ class Dispatcher:
         else:
             function(future)
 
-    # To be posted
+    # Only for the dispatcher's thread: other threads post these
 
     def close(self, cancel: bool) -> None:
-        """Stop once nothing is left to do."""
+        """Stop once every submitted task has ended. `cancel` first cancels those that have not begun."""
         self._closing = True
-        self.parts.side_lanes.end_all()  # one may be stuck on a batch that another lane has done
+        self.parts.side_lanes.end_all()  # a side lane may be stuck on a batch that another lane has done
         if cancel:
             self._plan()  # as in other executors, what a free lane could take at submission counts as begun
             self._cancelling = True
@@ -165,7 +165,7 @@ class Dispatcher:
         return parts.unread.secure() and parts.graph.is_idle
 
     def _rescue(self) -> None:
-        """Results that were done can be read afterwards, if their GPUs hand them over in time."""
+        """After Ctrl-C, move finished results off the GPUs, so that the caller can still read them."""
         give_up, parts = time.monotonic() + _RESCUE_S, self.parts
         parts.driver.report(g.CardClosing(None))
         while parts.graph.uses_cards and self._interrupted and time.monotonic() < give_up:
@@ -193,7 +193,8 @@ class Dispatcher:
             pass
         else:
             function(*arguments)
-            # Twice, as the first posts may drop futures, which tells which values are read for the last time.
+            # Twice as many as are waiting: handling them may drop futures, which posts again. The planner
+            # should hear of that first, since it shows which values are read for the last time.
             for _ in range(min(2 * inbox.qsize() + 1, _MOST_POSTS)):
                 if self._aborted or inbox.empty():
                     break

@@ -29,7 +29,7 @@ from passport.placement.values import State, Value
 from passport.placement.view import PlannerView
 
 _GRACE_S = 0.05  # for a call and its answer to travel
-_SILENT_S = 2.5, 15  # a timeout is not the task's fault while its node has been silent for between these
+_SILENT_S = 2.5, 15  # a timeout is put off while the node's silence is in this range: it may be frozen
 _SPARING_S = 1.0  # how long a forced cancel waits to hear which task of a batch is the running one
 _RESCUE_S = 2.0  # how long a lane that must end may take to hand over what lies on its card
 
@@ -78,7 +78,7 @@ class Dispatches:
         placement = Placement(profile.node, profile.device_id, profile.device_kind, run.predicted_s, None)
         tasks = run.tickets
         if lane.kind == "gpu" and tasks[0].job and self._driver.is_cpu_only(tasks[0].job.work):
-            for task in tasks:  # queued before that was known
+            for task in tasks:  # they were queued before the function was seen to fail on a GPU
                 self._driver.report(g.Returned(task))
             tasks = []
         tasks = [task for task in tasks if self._driver.start(task, placement)]
@@ -126,7 +126,7 @@ class Dispatches:
             when_ready(answer, self._post, self._prepared, dispatch)
 
     def _can_go(self, dispatch: Dispatch) -> bool:
-        """After a wait, in which its tasks may have been cancelled or lost an input."""
+        """Whether any task is left to send. While it waited, some may have been cancelled or lost inputs."""
         if dispatch.number not in self._open:
             return False
         placement = dispatch.origin.placement(None)
@@ -227,7 +227,7 @@ class Dispatches:
         return [each for id_ in taken if (each := self._lanes.by_id[id_]).lent]
 
     def overran(self, overruns: list[wire.Overrun]) -> None:
-        """Settle what a lane has done, and queue again what it will not do."""
+        """A task runs far longer than expected. Settle those before it, and queue those behind it again."""
         for number, receipts, count, begun, stamps in overruns:
             if (dispatch := self._open.get(number)) is None:  # its own answer was quicker
                 continue
@@ -258,7 +258,7 @@ class Dispatches:
     # Stopping
 
     def stop(self, task: Value) -> None:
-        """Its future was cancelled by force. Ending its process at once could hit others that it holds."""
+        """Stop a task that was cancelled by force. If its process holds other tasks, that waits a little."""
         for dispatch in self._open.values():
             if task in dispatch.tasks.values():
                 alone = len(dispatch.tasks) == len(dispatch.process.dispatches) == 1
@@ -301,14 +301,17 @@ class Dispatches:
         return tasks
 
     def crash(self, lane: Lane, cause: str) -> None:
-        """Its tasks wait for the node's next pulse, or they could spend their retries on other dead lanes."""
+        """The lane has died. Its tasks are retried only once its node is known to be alive or dead.
+
+        Otherwise they could use up their retries on the other lanes of a dead node.
+        """
         if lane.process and (oldest := next(iter(lane.process.dispatches.values()), None)):
             self._record_end(oldest, LOST)
         if tasks := self._discard(lane):
             self._stranded.setdefault(lane.node.ray_node_id, []).extend((task, cause) for task in tasks)
 
     def hear_of(self, node_id: str, alive: bool) -> None:
-        """Either news settles what became of its stranded tasks."""
+        """The node is known to be alive or dead, so the tasks of its crashed lanes can be retried."""
         self._heard_at[node_id] = time.monotonic()
         if not alive:
             del self._heard_at[node_id]

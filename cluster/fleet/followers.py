@@ -1,4 +1,7 @@
-"""What the choice of followers needs to know of the Fleet's real lanes and jobs."""
+"""Sends tasks ahead: to the lane that will make their inputs, before those exist.
+
+Such a task is a follower. `passport.placement.following` chooses them, and this ties it to real lanes.
+"""
 
 from collections.abc import Callable, Collection
 

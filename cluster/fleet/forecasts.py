@@ -43,7 +43,7 @@ class Forecasts:
         return Result(_largest(value.data), 0)
 
     def work(self, task: Value) -> Work | None:
-        """None if there is no telling."""
+        """The task's work once its inputs exist. None if their shapes cannot be foreseen."""
         sizing = task.job.settings.sizing
         if (arrays := self._arrays(task)) is None:
             return None

@@ -134,7 +134,7 @@ class TaskFuture(Future[Any]):
             del self  # an exception's traceback would hold it
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """It fetches no large result, and so cannot know yet whether that will fail."""
+        """This fetches no large result, so `result` may still fail where this gives None."""
         if super().exception(timeout) is None and type(self.data) is not InStore:
             self._load(None)
         return self._exception
@@ -274,7 +274,7 @@ class _OutOfTimeError(TimeoutError):
 
 
 def _after_loading(callback: Callable[[Any], object]) -> Callable[[Any], object]:
-    """To asyncio, no exception means a result. It would wait for ever if fetching that failed."""
+    """Fetch the result before asyncio's callback runs. If that failed later, asyncio would wait for ever."""
 
     def load_first(future: TaskFuture) -> None:
         if not future.cancelled():

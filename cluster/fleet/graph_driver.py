@@ -1,4 +1,4 @@
-"""Carries out the graph's instructions."""
+"""Passes events to the graph of tasks and values, and carries out the instructions that it returns."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -28,11 +28,11 @@ class Services(NamedTuple):
     stop: Callable[[Value], None]  # a task that is no longer wanted, wherever it runs
     free: Callable[[bytes, frozenset[str]], None]
     forget: Callable[[Value], None]  # a value whose future was dropped
-    consider: Callable[[Value], None]  # a task that waits, and may now be able to follow its inputs
+    consider: Callable[[Value], None]  # a waiting task that might now be sent ahead, to its inputs' lane
 
 
 def on_cpu(work: Work) -> Work:
-    """Also if it was forced to a GPU: a right answer comes first."""
+    """The same work, for CPUs only. That overrides `device="gpu"`, since a right answer comes first."""
     return work._replace(devices=("cpu",), forced=work.forced if "/cpu-" in str(work.forced) else "cpu")
 
 
@@ -83,7 +83,7 @@ class GraphDriver:
                 self._services.free(*instruction)
 
     def note_progress(self, values: Iterable[Value]) -> None:
-        """They have been sent to a lane, or made."""
+        """These values' tasks were sent to a lane or have ended, so their readers might be sent ahead."""
         for value in values:
             for reader in value.readers:
                 self._services.consider(reader)
@@ -177,7 +177,8 @@ class GraphDriver:
     def _queue(self, task: Value, work: Work) -> None:
         work = self.on_cpu_if_known_to_fail(work)
         if task.inputs:
-            if "gpu" not in work.devices or work.forced == "cpu":  # so that no core has to wait for that
+            # Download inputs from GPUs now, so no core waits
+            if "gpu" not in work.devices or work.forced == "cpu":
                 for value in task.inputs:
                     self.report(g.Wanted(value))
             work = work._replace(sources=task.sources())

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from passport.cluster.fleet.admission import Admission
 from passport.model.nodes import Node
 
-_QUIET_S = 3.0  # a program may only be between two steps. It doubles whenever a task interrupts a probe
+_QUIET_S = 3.0  # idle time before a probe, as a pause may be brief. It doubles if a task interrupts one
 Devices = frozenset[str]  # of one node, to be probed together
 
 

@@ -1,4 +1,7 @@
-"""A Fleet's inspectors. A node has one only while needed: the autoscaler spares nodes with any actor."""
+"""A Fleet's inspectors: the actors that describe a node and report that it is alive.
+
+A node has one only while it is needed, since the autoscaler never removes a node that has an actor.
+"""
 
 import itertools
 import secrets

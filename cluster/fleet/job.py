@@ -28,7 +28,7 @@ class Job:
     kwargs: dict[str, Any]
     indirect: bool  # some argument is not a scalar
     work: Work | None  # None until its inputs are known. Where they lie is added when it is queued
-    guessed: bool = False  # its work is a forecast
+    guessed: bool = False  # `work` is a forecast, made before its inputs existed
     gpu_error: BaseException | None = None  # why it is tried elsewhere; raised if no other device fits
     waits_since: float | None = field(default_factory=time.perf_counter)  # None once it has run
 

@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup
 from passport.cluster.fleet.threads import Post, Worker, when_ready
 from passport.cluster.lanes.cpu import CpuLane
 from passport.cluster.lanes.gpu import GpuLane
-from passport.cluster.lanes.threads import THREAD_VARIABLES
+from passport.cluster.lanes.threads import CPU_ENVIRONMENT, copy_threads
 from passport.cluster.runtime.remote import Remote
 from passport.cluster.runtime.reservations import release, reserve
 from passport.model.nodes import Node
@@ -27,8 +27,7 @@ OPEN_S = {"cpu": 1.0, "gpu": 2.0}  # with a new process
 RESERVE_S = 0.004
 _BLOCKED_S = 0.3  # Ray grants what it has in milliseconds
 _MOST_FAILURES = 3
-_GPU_CALLS = 16  # at once: more than the runs that a lane holds and its exports, which wait for each other
-_CPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREAD_VARIABLES, "1")}
+_GPU_CALLS = 16  # calls at once. It must exceed a lane's batches plus downloads, which wait for each other
 
 
 class Site(NamedTuple):
@@ -69,8 +68,8 @@ class Lane:
     process: Process | None = None
     since: float = 0.0  # when it was last asked for, or closed
     blocked: bool = False
-    lent: bool = False  # its core is with Ray for as long as its task waits
-    spares: list[tuple[PlacementGroup, Process]] = field(default_factory=list)  # on GPUs that it did not want
+    lent: bool = False  # its core is given back to Ray while its task waits for nested work
+    spares: list[tuple[PlacementGroup, Process]] = field(default_factory=list)  # wrong GPUs that Ray gave it
     beside: "Lane | None" = None  # of a side lane: the lane whose reservation it uses
 
     @property
@@ -148,7 +147,7 @@ class LaneManager:
         if lane.process is None:
             where, relay = lane.node.ray_node_id, lane.site.relay_prefix
             self._start(
-                lane, Remote(CpuLane, relay, where=where, environment=_CPU_ENVIRONMENT, **self._options)
+                lane, Remote(CpuLane, relay, where=where, environment=CPU_ENVIRONMENT, **self._options)
             )
 
     def open(self, lane_id: LaneId) -> None:
@@ -310,9 +309,3 @@ class LaneManager:
             self._janitor.add(process.remote.kill)
             self._janitor.add(release, reservation)
         lane.spares = []
-
-
-def copy_threads(node: Node) -> int:
-    """For each of the node's GPU lanes."""
-    cores = sum(device.cores or 0 for device in node.devices)
-    return max(1, min(6, cores // (2 * max(len(node.gpu_tokens), 1))))

@@ -15,7 +15,8 @@ from passport.cluster.fleet.progress import Progress
 from passport.cluster.fleet.threads import log
 from passport.model.errors import UsageError
 
-# Lengths of a lazy collection, such as a range: submitted at once, and treated as endless.
+# A lazy collection, such as a range, is submitted at once up to the first length, and counts as endless
+# beyond the second.
 _WHOLE, _ENDLESS = 100_000, 10_000_000
 _WINDOW, _WINDOW_BYTES = 2048, 2**30
 
@@ -103,7 +104,7 @@ class Feed:
             notify(self)
 
     def _resize(self, done: TaskFuture) -> None:
-        """Going by the latest result and the latest input."""
+        """Choose how many tasks may be under way, from the sizes of the latest result and input."""
         size_bytes = (
             1 + self._window[-1].input_bytes + (done.data.size_bytes if type(done.data) is InStore else 0)
         )
@@ -113,7 +114,7 @@ class Feed:
         window, self.begun = self._window, True
         try:
             while window or self._extend():
-                # Far ahead only while the next result is not there, so that a slow source delays none.
+                # Read far ahead only while the next result is not ready, so that a slow source delays none.
                 while len(window) < (self._least if window[0].done() else self._most) and self._extend():
                     pass
                 taken = [window[0].result(None if give_up is None else give_up - time.monotonic())]
@@ -136,7 +137,7 @@ class Feed:
             self._progress.close()
 
     def drop(self) -> None:
-        """Nobody will read it, so no reader will make it go on. This never waits for a task."""
+        """The caller has dropped the map unread. Submit a window of it now, without waiting for any task."""
         self.dropped = True
         if self.on_exhausted and threading.current_thread() is self._thread and not self._buffersize:
             size_bytes = 0

@@ -209,9 +209,8 @@ class Membership:
             )
 
     def _note_silence(self, member: _Member) -> None:
-        member.misses += (
-            1  # counting these too keeps a pause of this process from looking like everyone else's
-        )
+        # Missed beats count as well as time. Else a pause of this process would make every node seem frozen.
+        member.misses += 1
         silent = time.monotonic() > member.due_at and member.misses > 5
         if silent and member.described and member.joined and not member.frozen:
             member.frozen, reason = True, f"its node gave no answer for {FROZEN_S} s"

@@ -1,4 +1,4 @@
-"""The caller's copy of a large array. Threads share the work, which is mostly faults of fresh pages."""
+"""The caller's copy of a large array. Several threads copy, since most of the time goes to page faults."""
 
 import os
 import threading

@@ -144,7 +144,7 @@ class Parts:
             self.graph, driver, self.dispatches, self._inspectors, registry, post, self.news.cluster_state
         )
 
-    # What one part needs of another that is built later
+    # These pass calls on to parts that do not yet exist when their callers are built
 
     def _find(self, value: Value) -> None:
         self.refs.find(value)
@@ -230,7 +230,7 @@ class Parts:
             log.warning("%s was not saved: %s", what, error)
 
     def close(self) -> None:
-        """The janitor's thread is the last to end."""
+        """Give everything back. Steps that may block go to the janitor's thread, which ends last."""
         self.membership.stop()
         self.refs.stop()
         self._autoscaling.withdraw()

@@ -28,7 +28,7 @@ _RAN = "_passport_ran"  # the attribute in which a task's exception carries wher
 
 
 class RayRuns:
-    """Such a job's first argument is its function."""
+    """Runs each as a plain Ray task. Its job holds the user's function as its first argument."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a lane's receipts mean, for the graph and for the estimates."""
+"""Reading a lane's receipts, one for each call: they settle tasks, and correct the cost estimates."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,11 +59,14 @@ class Receipts:
         self._copies = copies
         self._cards = cards
         self._forecasts = forecasts
-        self._small: set[Any] = set()  # sorts of task whose last results came inline
-        self._kept: set[Any] = set()  # or stayed on a card
+        self._small: set[Any] = set()  # sorts (a function at one size) whose last results were small
+        self._kept: set[Any] = set()  # sorts whose last results were small or stayed on a GPU
 
     def flags(self, task: Value, on_gpu: bool) -> int:
-        """A call gets a slot if its result is likely to need one. So does one that must not run twice."""
+        """A slot is a return value in Ray for one call alone, which puts a large result in the object store.
+
+        A call gets one if its result is likely to be large, or if it must not run twice.
+        """
         sort, stays = _sort_of(task.job.work), on_gpu and task.may_stay
         no_slot = not task.job.work.solo and (sort in self._small or (stays and sort in self._kept))
         return wire.HAS_SLOT * (not no_slot) | wire.MAY_STAY * stays
@@ -84,7 +87,7 @@ class Receipts:
                 continue
             if job.guessed:
                 job.work = self._forecasts.work(task) or job.work
-            if job.guessed or not alike:  # the planner's own runs hold alike tasks
+            if job.guessed or not alike:  # only a batch that was sent ahead can mix kinds of work
                 alike = timed.setdefault(job.work, [])
             if task.readers or not alike:
                 self._forecasts.note_result(job.work, _likeness(receipt), receipt[4])
@@ -169,7 +172,7 @@ class Receipts:
         elif outcome == wire.OUT_OF_MEMORY and task.retries:
             job.work = job.work._replace(avoid=job.work.avoid | {place.device_id})
         elif outcome == wire.NOT_ON_GPU and task.retries:
-            job.work = on_cpu(job.work)  # which defines the answer, be that a value or an error
+            job.work = on_cpu(job.work)  # the CPU's answer counts, whether a value or an error
         else:
             if outcome == wire.NOT_ON_GPU:
                 add_note(error, "This was on a GPU. With retries=0, the task was not run again on a CPU.")

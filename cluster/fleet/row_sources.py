@@ -65,7 +65,7 @@ class Rows:
         return list(self._data[start:stop])
 
     def _as_rows(self, result: Any, start: int, stop: int) -> Any:
-        """Not a tuple or a dict, which would more likely hold columns."""
+        """None if the result is not rows. A tuple or a dict is not: it more likely holds columns."""
         is_array = hasattr(result, "__array__") and np.ndim(result) > 0 and not hasattr(result, "columns")
         return result if is_array or isinstance(result, list) else None
 

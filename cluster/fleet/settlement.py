@@ -15,9 +15,10 @@ class Settlement:
         self._history = history
         self._post = post
         self._on_dropped = on_dropped
-        self._unsettled: dict[Value, TaskFuture | None] = {}  # None for one that is watched instead
+        self._unsettled: dict[Value, TaskFuture | None] = {}  # None: held weakly, in `_watched`
         self._started: dict[Value, Placement | None] = {}  # those of them that run, and where
-        # Only futures that are passed on or have a large result, since watching costs a tiny task too much.
+        # Weak references, which tell when the caller drops a future. They cost a tiny task too much, so only
+        # futures that are arguments of other tasks, or have a large result, get one.
         self._watched: dict[Value, weakref.ref[TaskFuture]] = {}
         self._keeps_refs = False
 
@@ -33,7 +34,7 @@ class Settlement:
         return [value for value, ref in self._watched.items() if (future := ref()) and not future.is_read]
 
     def keep_refs(self) -> None:
-        """From now on, a failed remake leaves a future its old ref: a silent node may come back."""
+        """From now on a future keeps its ref if its result cannot be made again: its node may come back."""
         self._keeps_refs = True
 
     def add(self, future: TaskFuture) -> None:
@@ -77,7 +78,7 @@ class Settlement:
         self._history.retried(task.name, self._started.get(task))
 
     def cancel(self, task: Value) -> bool | None:
-        """Whether it had started. None if it is too late."""
+        """Returns whether the task had started, or None if its future is already done."""
         if task not in self._unsettled:
             return None
         self._history.cancelled(task.name, self._started.get(task))

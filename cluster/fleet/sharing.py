@@ -10,7 +10,7 @@ from passport.cluster.nodes.demand import ClusterState, Demand
 from passport.placement import messages as m
 from passport.placement.view import DeviceStatus, PlannerView
 
-_TURN_S = {"cpu": 2.0, "gpu": 10.0}  # a busy device is kept this long between two offers
+_TURN_S = {"cpu": 2.0, "gpu": 10.0}  # a busy Fleet offers lanes to other jobs at most this often
 _OFFER_S = 2.0  # Ray looks at a waiting placement group once a second
 _LONGEST_TURN_S = 60
 _LENDING_S = 10  # how long a function that waited for nested work is expected to do so again
@@ -20,7 +20,7 @@ _LENDING_S = 10  # how long a function that waited for nested work is expected t
 class _Turn:
     """Of one device."""
 
-    cap: int | None = None  # while an offer stands
+    cap: int | None = None  # the most lanes to hold, while the rest are offered to other jobs
     freed_at: float | None = None
     next_at: float = 0.0
     backoff: int = 1
@@ -80,7 +80,7 @@ class Sharing:
     def _wanted(
         self, device: DeviceStatus, demands: list[Demand], free: dict[str, float], total: dict[str, float]
     ) -> int:
-        """How many of the device's lanes stand between others and their work."""
+        """How many of the device's lanes to give up, so that other jobs' waiting work can start."""
         if not demands or not device.held:
             return 0
         node, name = device.profile.ray_node_id, device.profile.device_kind.upper()
@@ -111,7 +111,7 @@ class Sharing:
         elif held <= turn.cap:
             turn.freed_at = turn.freed_at or now
             if now - turn.freed_at >= _OFFER_S or not awaited:
-                # If it still lies there, whoever waits cannot use it: offer less often.
+                # If the offer was not taken, the waiting job cannot use it. Offer less often.
                 turn.backoff = 2 * turn.backoff if awaited and free.get(name, 0) >= 1 else 1
                 turn.cap = None
                 turn.next_at = now + min(_TURN_S[profile.device_kind] * turn.backoff, _LONGEST_TURN_S)

@@ -36,7 +36,7 @@ class _Sides:
     function: Identity
     profile: Profile
     lanes: list[Lane] = field(default_factory=list)
-    is_asked: bool = False  # for its load
+    is_asked: bool = False  # the main lane has yet to answer how busy the GPU is
 
     @property
     def processes(self) -> list[Process]:
@@ -98,7 +98,7 @@ class SideLanes:
             self.make_way(run.lane[0], job.work[:2] if job.settings.retries else None)
 
     def make_way(self, device_id: str, function: Identity | None = None) -> None:
-        """Unless they serve this function, they end, and the GPU's next batch waits for their memory."""
+        """End a GPU's side lanes unless they serve this function. Its next batch waits for their memory."""
         if (sides := self._by_gpu.get(device_id)) and sides.function != function:
             del self._by_gpu[device_id]
             if sides.lanes:
@@ -112,7 +112,7 @@ class SideLanes:
             self.make_way(gpu)
 
     def lose(self, process: Process) -> None:
-        """It has ended."""
+        """This process has ended. If it was a GPU's main lane, its side lanes end too."""
         for gpu in [gpu for gpu, sides in self._by_gpu.items() if sides.process is process]:
             self.make_way(gpu)
 

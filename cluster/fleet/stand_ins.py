@@ -1,4 +1,7 @@
-"""Sizing a call from its small values, and from the outlines of its large ones."""
+"""Working out a call's size without fetching its large arguments.
+
+Each is replaced by its outline: a stand-in with the same shapes and dtypes, but no data.
+"""
 
 from typing import Any
 

@@ -33,7 +33,7 @@ class Submission:
         self._shipper = Shipper()
         self._tasks: dict[int, tuple[Any, Task]] = {}  # for small callables that are not Tasks
         self._checked: tuple[Any, set[Work]] = (None, set())  # for which devices, and what is known to fit
-        self._lock = threading.RLock()  # a dropped map may submit from within any allocation
+        self._lock = threading.RLock()  # reentrant: the garbage collector may drop a map, which submits
         self._closed = False
 
     def close(self) -> None:

@@ -68,7 +68,7 @@ class Transfers:
         """`seconds` is how long the node waited for them, if all came."""
         self._count(self._ended, fetch)
         if seconds is not None:
-            # One that the node asked for twice may have come, in part or whole, before the clock started.
+            # A value that the node asked for twice is left out: it may have come before the clock started.
             own = [f.size_bytes for f in fetch.values if fetch.is_located and f.fetches[fetch.node_id] == 1]
             most = self._begun[fetch.node_id, False] - fetch.ended_bytes[0]
             sent = self._begun[fetch.sender, True] - fetch.ended_bytes[1]

@@ -58,7 +58,7 @@ class UnreadResults:
             self._driver.report(g.NodeLost(node_id, False))
 
     def limit_remakes(self, now: float, cancelling: bool) -> None:
-        """Call it at each turn while the Fleet closes. It drops those that are cancelled or get no lane."""
+        """While the Fleet closes: give up making lost results again, if cancelled or no lane takes them."""
         if self._driver.futures.has_unsettled:
             return
         self._driver.futures.keep_refs()

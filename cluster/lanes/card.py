@@ -17,7 +17,7 @@ from passport.model.lru import ByteLru
 
 # Of the GPU's memory. The rest is for the running task, which may use a library that cannot ask for room.
 _KEPT_SHARE, _COPIES_SHARE = 0.5, 0.25
-_ENTRY_BYTES = 2**17  # charged at least, to bound their number too
+_ENTRY_BYTES = 2**17  # each value counts as at least this large, which bounds their number too
 
 
 class Borrowed(NamedTuple):

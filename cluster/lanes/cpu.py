@@ -18,7 +18,7 @@ from passport.cluster.tasks.messages import Batch, Call, Local, Program, Receipt
 from passport.cluster.tasks.outlines import outline
 from passport.cluster.tasks.values import INLINE_BYTES, Packer, copied, is_scalar, read_only
 
-_LONGEST_BATCH_S = 0.05  # a longer one was misjudged: the rest of it may be sooner done elsewhere
+_LONGEST_BATCH_S = 0.05  # a batch that takes longer was misjudged, so its remaining calls are handed back
 # A call's arguments, and the seconds that they took. If they cannot be had: None, and its receipt.
 Inputs = tuple[Any, Any, float]
 
@@ -108,7 +108,7 @@ class CpuLane:
                 except InputMissingError as missing:
                     return missing.receipt
                 fetch_s += clock() - start
-            # After the arguments, whose copies of the caller's classes may be older.
+            # The function is loaded last. Unpickling an argument may bring an older copy of a user's class.
             function, state = self._load(call[0], batch)
             start = clock()
             value = self._call(function, (*state, *args), kwargs, call)

@@ -90,7 +90,7 @@ class GpuLane(CpuLane):
         return self._computer.submit(super().prepare, batch).result()
 
     def load(self) -> tuple[float, float, float] | None:
-        """The fields of a `Load`, if the GPU tells."""
+        """The fields of a `Load`: how busy and full the GPU is. None if the driver does not say."""
         readings = []
         for _ in range(_READINGS):
             time.sleep(_READING_S)
@@ -103,7 +103,7 @@ class GpuLane(CpuLane):
         return fmean(busy), ours, psutil.Process().memory_info().rss / psutil.virtual_memory().available
 
     def export(self, keys: list[bytes]) -> tuple[Any, ...]:
-        """Which of these results it has, and then each for the object store."""
+        """Download results. Returns a list that says which were found, and then a value for each key."""
         values: list[Any] = [None] * len(keys)
         for index, key in enumerate(keys):
             with contextlib.suppress(Exception):  # the task that is run again will meet the same error
@@ -148,7 +148,8 @@ class GpuLane(CpuLane):
             return wire.SKIPPED
         calls = progress.batch.calls
         program, flags = calls[index][0], calls[index][4]
-        # Other bodies may have copies under way from host memory that their next call writes to.
+        # Only a plain NumPy-style body may leave its kernels running. Any other may still be copying from
+        # host memory that its next call writes to.
         plain = self._cupy and program.like_numpy and not program.setup
         self._may_leave = bool(plain and flags & wire.MAY_STAY and index + 1 < len(calls))
         timer = (
@@ -185,7 +186,8 @@ class GpuLane(CpuLane):
         if outcome == wire.INPUT_MISSING or (outcome > wire.PARKED and program.like_numpy):
             for packed, key, _ in given:
                 self._card.add(key or b"", packed, original=True)
-        # What it got for good and returned is held by its result, which must seem to be the only holder.
+        # An input that the task was given to keep, and returned, is now its result. Holding it here too would
+        # make it look shared, and `GpuResults.secure` would copy it.
         result = self._made[0].parts if self._made else ()
         returned = {id(array.data.mem) for array in filter(self._values.is_array, result)}
         arrays = filter(self._values.is_array, (part for each in given for part in each.packed.parts))
@@ -222,7 +224,7 @@ class GpuLane(CpuLane):
                 value = self._rules.run(lambda: function(*args, **kwargs), self._arguments)
             else:
                 value = function(*args, **kwargs)
-            # While its kernels still run.
+            # Take the result over now, so that this work overlaps with its kernels.
             if call[4] and not is_scalar(value) and (packed := self._results.claim(value)):
                 self._made = packed, outline(value)
         finally:

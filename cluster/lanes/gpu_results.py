@@ -68,7 +68,7 @@ class GpuResults:
         memory, cupy = array.data.mem, self._cupy
         if type(memory) is not self._pooled or not array.flags.forc or memory.size > 2 * array.nbytes:
             return array.copy("A")
-        # It shares only the allocation, so that the references to that tell whether the task kept any.
+        # A new array on the same allocation. Its reference count later tells if the task kept a view of it.
         start = cupy.cuda.MemoryPointer(memory, array.data.ptr - memory.ptr)
         return cupy.ndarray(array.shape, array.dtype, start, array.strides)
 

@@ -50,7 +50,7 @@ class GpuValues:
         return self.transfers.upload(array) if wanted and is_numeric(array) else read_only(array)
 
     def lend(self, borrowed: Borrowed, program: Program) -> Staged:
-        """As if the value had come by way of the host."""
+        """Make an argument of a value on the GPU. The task sees the same as if it had been uploaded."""
         packed = borrowed.packed
         parts = packed.converted(partial(self._upload, program), copied)
         for index, part in enumerate(packed.parts):
@@ -94,7 +94,7 @@ class GpuValues:
             self.written.synchronize()
         with self.transfers.beside_kernels() if self._cupy else contextlib.nullcontext():
             parts = tuple(part if (moved := self.to_host(part)) is None else moved for part in packed.parts)
-        # Opening it would reset its classes under the running task.
+        # A sealed value stays pickled: unpickling it would reset user classes that the running task uses.
         return packed._replace(parts=parts).storable(None if packed.needs_seal else packed.open(parts))
 
     def synchronize(self) -> None:
@@ -130,7 +130,7 @@ class GpuValues:
         return bool(self._cupy) and self._pool.used_bytes() > _CROWDED_SHARE * self._capacity_bytes()
 
     def free_memory(self) -> bool:
-        """Whether any result had to leave for that."""
+        """Empty the GPU's caches. Returns whether any result had to be moved off it."""
         crowded = self.card.evict_all()
         if self._cupy:
             self._cupy.fft.config.get_plan_cache().clear()

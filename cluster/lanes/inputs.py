@@ -65,7 +65,7 @@ class Fetcher:
                 )
 
     def fetch(self, stored: Stored) -> Any:
-        if progress := self._progress:  # not sooner: the watchdog looks only at a call that has begun
+        if progress := self._progress:  # only now, since the watchdog guards only a call that has begun
             self._progress = None
             self._gather(progress)
         if stored.ref in self._late:
@@ -127,7 +127,7 @@ def opened(staged: Any) -> Any:
 
 
 def each_once(convert: Convert, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """What was one object in the caller stays one."""
+    """Convert all arguments. An object that was passed twice is converted once, and so stays one object."""
     done: dict[int, Any] = {}
 
     def once(value: Any) -> Any:

@@ -35,7 +35,7 @@ class PageLocks:
         self._asked = threading.Event()
 
     def pieces(self, address: int, size_bytes: int) -> list[tuple[int, int, int]] | None:
-        """Page-locked twins of a range, as (offset in it, address, bytes). None if there are none."""
+        """The same bytes in the page-locked mapping, as (offset, address, bytes). None if not lockable."""
         if self._store is None and not self._refused:
             self._find(address)
         if not self._store or address not in self._store or address + size_bytes > self._store.stop:

@@ -57,7 +57,7 @@ def _copier(array: Any) -> Callable[[], Any]:
 class _Globals(NamedTuple):
     modules: list[dict[str, Any]]
     classes: list[ClassState]
-    reusable: dict[bytes, Any]  # the last such callable that was bound to them
+    reusable: dict[bytes, Any]  # the last callable on these globals that running cannot change
 
 
 class _Body(NamedTuple):
@@ -75,7 +75,7 @@ class Programs:
         self._states: dict[bytes, tuple[Any, int]] = {}  # what each setup returned, and the memory it took
 
     def function(self, program: Program) -> Any:
-        """As it was when it was submitted."""
+        """The program's callable, in the state that it had when it was submitted."""
         key = program.body[0]
         found = self._globals.get(program.module_globals[0]) or self._load_globals(program.module_globals)
         if found.classes:
@@ -122,7 +122,7 @@ class Programs:
         return entry[0]
 
     def _drop_states(self, live: Collection[bytes]) -> None:
-        """A few are kept, as a loop may declare the same task anew in each round."""
+        """Drop the setup states of tasks that are gone. A few stay, as a loop may declare its task anew."""
         kept_bytes = 0
         for key in [key for key in reversed(self._states) if key not in live]:
             kept_bytes += self._states[key][1]

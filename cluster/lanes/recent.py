@@ -20,7 +20,7 @@ class RecentResults:
             self._batches.pop(next(iter(self._batches), b""), None)
 
     def clear(self) -> None:
-        """Any thread may call it. A task that misses an input for that is just sent again."""
+        """Any thread may call it. A task whose input is dropped here is simply sent again."""
         self._batches = {}
 
     def find(self, local: wire.Local) -> Any:

@@ -21,7 +21,10 @@ class Unfinished:
         return self._end
 
     def timed(self, receipt: Receipt, *, waited: bool) -> Receipt:
-        """Waits for it. `waited`: the receipt's times include that, and the wait for the call before."""
+        """Wait for the call's kernels, and put their time in its receipt.
+
+        `waited`: the host's times in the receipt already include waiting for this call and the one before.
+        """
         self._end.synchronize()
         outcome, payload, host_s, total_s, size_bytes, began = receipt
         compute_s = self._cuda.get_elapsed_time(self._start, self._end) / 1e3

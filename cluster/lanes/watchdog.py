@@ -21,7 +21,7 @@ _PATIENCE_S, _GLANCE_S = 0.25, 0.1
 class Progress:
     batch: Batch
     since: float  # when its present call began
-    excused_s: float = 0.0  # spent waiting for uploads, which giving calls back would waste
+    excused_s: float = 0.0  # spent waiting for uploads. It does not count toward the batch's time limit
     waited_s: float | None = None  # for the inputs from other nodes, if all came
     receipts: list[Receipt] = field(default_factory=list)
     slots: dict[int, Any] = field(default_factory=dict)  # large results, by the number of their call
