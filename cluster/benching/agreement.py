@@ -48,6 +48,9 @@ def _plain(value: Any) -> Any:
     if hasattr(type(value), "detach"):  # PyTorch, whose bfloat16 NumPy lacks
         value = value.detach()
         return (value.float() if "bfloat16" in str(value.dtype) else value).numpy(force=True)
+    if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+        columns = [column.to_numpy() for _, column in value.items()] if value.ndim > 1 else value.to_numpy()
+        return columns, *getattr(value, "axes", ())  # each column has a scale of its own
     if hasattr(type(value), "to_pydict"):
         return dict(zip(value.column_names, value.columns, strict=True))
     if type(value).__module__.startswith("pyarrow") and hasattr(value, "to_numpy"):

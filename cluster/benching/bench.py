@@ -47,9 +47,11 @@ def bench(
     runtime_env: Mapping[str, Any] | None = None,
     store: StorePath = None,
     address: str | None = None,
+    **named: Any,
 ) -> pa.Table:
-    """Time `fn(*args, **kwargs)` on every device that suits it, and store the results. The fastest is first.
+    """Time `fn(*args, **named)` on every device that suits it, and store the results. The fastest is first.
 
+    kwargs: keyword arguments for `fn` whose names are taken by these options.
     devices: "cpu", "gpu" or both. By default a task's own, and CPUs for a plain function.
     nodes: only these.
     by: "device", or "instance_type" for a row for each type and model of device.
@@ -57,7 +59,9 @@ def bench(
     timeout: seconds for one run. By default the task's, or 60.
     tolerance: how far numbers in results may differ, relative to the largest in their array.
     """
-    request = Request.of(fn, args, kwargs or {}, devices, nodes, by, prices, timeout, tolerance)
+    request = Request.of(
+        fn, args, {**named, **(kwargs or {})}, devices, nodes, by, prices, timeout, tolerance
+    )
     connect(address)
     return run_bench(request, runtime_env, store)
 
@@ -104,6 +108,10 @@ def _trials(registry: Remote, work: Work, names: list[str]) -> list[Trial]:
                 device.device_id,
             ):
                 trials.append(Trial(node, device, "skipped" if why else "ok", why or None))
+    if work.devices == ("gpu",) and not any(node.gpu_tokens for node in chosen):
+        raise PlacementError(
+            f"{work.function} is to run on a GPU, but {'those nodes have' if names else 'Ray has'} none"
+        )
     if all(reasons.values()):
         raise PlacementError(no_fit_message(work, reasons or {"every node": "it offers no device"}))
     return trials

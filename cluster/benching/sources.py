@@ -3,9 +3,12 @@
 import dis
 import hashlib
 import importlib
+import os
+import shutil
 import site
 import sys
 import sysconfig
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -18,6 +21,8 @@ from passport.model.files import write_file
 from passport.model.scratch import scratch_path
 
 _MOST_BYTES = 2**25
+_KEPT_S = 86400  # for a copy on a node
+_NEVER_SENT = {"passport", "__main__"}  # they travel in other ways
 
 
 class Sources(NamedTuple):
@@ -31,10 +36,13 @@ class Sources(NamedTuple):
     def provide(self) -> None:
         """On a node. The caller's folder is used if it is there too, since it has the data files as well."""
         home = Path(self.root)
-        if not self._lie_in(home) and not self._lie_in(home := scratch_path() / f"sources-{self.digest}"):
-            for name, data in self.files.items():
-                (home / name).parent.mkdir(parents=True, exist_ok=True)
-                write_file(home / name, data)
+        if not self._lie_in(home):
+            _remove_old_copies()
+            if not self._lie_in(home := scratch_path() / f"sources-{self.digest}"):
+                for name, data in self.files.items():
+                    (home / name).parent.mkdir(parents=True, exist_ok=True)
+                    write_file(home / name, data)
+            home.touch()
         sys.path.insert(0, str(home))
         importlib.invalidate_caches()
 
@@ -44,44 +52,57 @@ class Sources(NamedTuple):
         return False
 
 
+def _remove_old_copies() -> None:
+    for folder in scratch_path().glob("sources-*"):
+        with suppress(OSError):  # another process was quicker
+            if time.time() - folder.stat().st_mtime > _KEPT_S:
+                shutil.rmtree(folder)
+
+
 def sources_of(functions: Iterable[Any]) -> list[Sources]:
-    """The modules beside these functions and beside the program that are imported, or may be later."""
+    """The modules that are imported, or may be later, and are not installed. In the order of `sys.path`."""
     functions = list(functions)
-    names = {name.partition(".")[0] for name in list(sys.modules)} - {"passport", "__main__"}
+    names = {name.partition(".")[0] for name in list(sys.modules)}
     for function in functions:
         names.update(_imports(function.__code__) if hasattr(function, "__code__") else ())
-    modules = {"__main__", *(getattr(function, "__module__", None) or "" for function in functions)}
-    roots = sorted({root for name in modules if (root := _root_of(name)) and not _is_installed(root)})
-    return [own for root in roots if (own := _gather(root, names)).files]
+    folders = [*map(Path, sys.path), *filter(None, map(_root_of, functions))]
+    roots = dict.fromkeys(folder.resolve() for folder in folders)
+    return _gather([root for root in roots if root.is_dir() and not _holds_installed(root)], names)
 
 
-def _root_of(name: str) -> Path | None:
-    if not (file := getattr(module := sys.modules.get(name), "__file__", None)):
-        return Path.cwd() if name == "__main__" else None  # a notebook
-    dotted = getattr(getattr(module, "__spec__", None), "name", name)
-    path = Path(file).absolute()
+def _root_of(function: Any) -> Path | None:
+    """An editable install's folder need not be in `sys.path`."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    if not (file := getattr(module, "__file__", None)):
+        return None
+    dotted, path = getattr(getattr(module, "__spec__", None), "name", ""), Path(file).absolute()
     return path.parents[dotted.count(".") + (path.stem == "__init__")]
 
 
-def _is_installed(root: Path) -> bool:
+def _holds_installed(root: Path) -> bool:
     folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return any(root.is_relative_to(folder) for folder in folders)
+    return any(root.is_relative_to(Path(folder).resolve()) for folder in folders) or any(
+        root.glob("*.dist-info")
+    )
 
 
-def _gather(root: Path, names: set[str]) -> Sources:
-    files, size_bytes, pending, seen = {}, 0, list(names), names | {"passport"}
+def _gather(roots: list[Path], names: set[str]) -> list[Sources]:
+    found = [Sources(str(root), {}) for root in roots]
+    size_bytes, pending, seen = 0, list(names - _NEVER_SENT), names | _NEVER_SENT
     while pending:
-        for path in _files_of(pending.pop(), root):
-            if (size_bytes := size_bytes + path.stat().st_size) > _MOST_BYTES:
-                raise UsageError(
-                    f"the modules in {root} exceed {_MOST_BYTES >> 20} MiB: install them instead"
-                )
-            files[path.relative_to(root).as_posix()] = data = path.read_bytes()
-            with suppress(SyntaxError, ValueError):  # importing it will say so
-                new = set(_imports(compile(data, path, "exec", dont_inherit=True))) - seen
-                pending += new
-                seen |= new
-    return Sources(str(root), files)
+        name = pending.pop()
+        for root, sources in zip(roots, found, strict=True):
+            for path in _files_of(name, root):
+                if (size_bytes := size_bytes + path.stat().st_size) > _MOST_BYTES:
+                    raise UsageError(
+                        f"the modules in {root} exceed {_MOST_BYTES >> 20} MiB: install them instead"
+                    )
+                sources.files[path.relative_to(root).as_posix()] = data = path.read_bytes()
+                with suppress(SyntaxError, ValueError):  # importing it will say so
+                    new = set(_imports(compile(data, path, "exec", dont_inherit=True))) - seen
+                    pending += new
+                    seen |= new
+    return [sources for sources in found if sources.files]
 
 
 def _files_of(name: str, root: Path) -> list[Path]:
@@ -89,11 +110,11 @@ def _files_of(name: str, root: Path) -> list[Path]:
     if not name or not (spec := PathFinder.find_spec(name, [str(root)])):
         return []
     loaded = getattr(sys.modules.get(name), "__spec__", spec)
-    if loaded is None or loaded.origin != spec.origin:
+    if loaded is None or os.path.realpath(loaded.origin or "") != os.path.realpath(spec.origin or ""):
         return []
     if spec.submodule_search_locations is None:
         return [Path(spec.origin or "")]
-    return [path for path in (root / name).rglob("*.py") if path.is_file()]
+    return [path for kind in ("*.py", "*.so") for path in (root / name).rglob(kind) if path.is_file()]
 
 
 def _imports(code: CodeType) -> Iterator[str]:

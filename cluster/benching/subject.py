@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import os
 import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,7 @@ class Subject(NamedTuple):
     args: tuple[Any, ...]  # as a lane takes them
     kwargs: dict[str, Any]
     sources: list[Sources]
+    folder: str  # the caller's working directory
     columns: dict[str, Any]  # of `benches`
 
 
@@ -62,7 +64,7 @@ def subject_of(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Su
         "threads": work.cores,
     }
     sent = tuple(taken[id(value)] for value in args), {k: taken[id(v)] for k, v in kwargs.items()}
-    return Subject(work, programs, *sent, sources, columns)
+    return Subject(work, programs, *sent, sources, os.getcwd(), columns)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -87,6 +89,9 @@ def _describe(value: Any) -> str:
 
 class _LikenessPacker(Packer):
     """Leaves out what differs from one run of a program to the next."""
+
+    def persistent_id(self, value: Any) -> Any:
+        return sorted(map(_likeness, value)) if type(value) in (set, frozenset) else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):

@@ -3,9 +3,12 @@
 import contextlib
 import io
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import ray
 
 from passport.cluster.benching.agreement import difference
 from passport.cluster.benching.subject import Subject
@@ -23,6 +26,10 @@ from passport.model.records import Device
 _BUDGET_S = 1.0  # for samples beyond the first three rounds
 STEP_S = 0.25  # a step begins no run after this
 _CHECKING_S = 0.25  # for comparing later results with the first
+_HINTS = {
+    "read-only": "(array arguments are read-only: copy one before you change it)",
+    "FileNotFoundError": "(data files are not sent along, unless you give a working directory)",
+}
 
 
 class Timing(NamedTuple):
@@ -72,8 +79,11 @@ class Timer:
     def load(self, subject: Subject, device: Device, tolerance: float) -> None:
         """Imports, `setup` and fetching the arguments."""
         self._device, self._tolerance = device, tolerance
-        for sources in subject.sources:
+        for sources in reversed(subject.sources):
             sources.provide()
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            with contextlib.suppress(OSError):  # this node lacks it
+                os.chdir(subject.folder)
         args, kwargs = subject.args, subject.kwargs
         has_objects = any(isinstance(each, tuple) for each in (*args, *kwargs.values()))
         call = subject.programs[device.device_kind], args, kwargs, has_objects, 0
@@ -156,5 +166,6 @@ def _check(receipt: wire.Receipt) -> wire.Receipt:
     if receipt[0] == wire.INPUT_MISSING:
         raise TaskError("an argument did not reach the node in time")
     if receipt[0] >= wire.RAISED:
-        raise TaskError(receipt[1].summary.replace("Fleet(runtime_env", "bench(runtime_env"))
+        summary = receipt[1].summary.partition(" Send your own code along")[0]  # advice for a Fleet
+        raise TaskError(" ".join([summary, *(hint for sign, hint in _HINTS.items() if sign in summary)]))
     return receipt

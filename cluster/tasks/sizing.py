@@ -1,11 +1,12 @@
 """A call's size and dtype, and the name under which its cost is remembered."""
 
+import contextlib
 import functools
 import hashlib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,11 +68,28 @@ def identify(function: Callable[..., Any]) -> tuple[str, str]:
     """A name and a hash of the code, under which what the function costs is remembered."""
     while isinstance(function, functools.partial):
         function = function.func
-    function = getattr(function, "__wrapped__", function)
+    function = getattr(function, "__wrapped__", None) or _decorated_by(function) or function
     named = function if hasattr(function, "__qualname__") else type(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     name = getattr(function, "__name__", None) if isinstance(function, np.ufunc) else named.__qualname__
     return f"{getattr(named, '__module__', None) or 'builtins'}.{name}", hash_code(code) if code else ""
+
+
+def _decorated_by(wrapper: Any) -> Any:
+    """A decorator without `functools.wraps` gives all its functions one name. This finds the real one."""
+    pending, seen = [wrapper], set()
+    while pending:
+        if isinstance(function := pending.pop(), FunctionType) and function not in seen:
+            seen.add(function)
+            bound = function.__globals__.get(function.__name__)  # the wrapper, or a task made of it
+            if function is not wrapper and (
+                bound is wrapper or getattr(bound, "__wrapped__", None) is wrapper
+            ):
+                return function
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is still empty
+                    pending.append(cell.cell_contents)
+    return None
 
 
 @functools.lru_cache(4096)

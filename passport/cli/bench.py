@@ -52,6 +52,10 @@ def bench(
     tolerance: Annotated[
         float, typer.Option(metavar="X", help="By how much the numbers in results may differ, relatively.")
     ] = 1e-3,
+    working_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Send this folder along, and run the function in it."),
+    ] = None,
     store: StoreOption = None,
     address: AddressOption = None,
     format: FormatOption = Format.table,
@@ -77,7 +81,7 @@ def bench(
         connect(address, quiet=True)
         end_as_on_ctrl_c()
         note(f"Timing {target} ...")
-        table = run_bench(request, None, store)
+        table = run_bench(request, {"working_dir": working_dir} if working_dir else None, store)
         has_gpus = any(each["Resources"].get("GPU") for each in live_nodes().values())
     rows = table.to_pylist()
     if format == Format.table:

@@ -11,7 +11,6 @@ import pytest
 import ray
 
 import passport
-from passport.cluster.benching.sources import Sources
 from tests.clusters import eventually
 from tests.passports import column
 
@@ -44,7 +43,12 @@ def all_is_free():
 
 
 def test_the_command_ranks_a_file_with_its_modules_and_a_fleet_starts_from_that(unlike, swept, cli, tmp_path):
-    files = {"work.py": WORK, "helpers/pace.py": PACE, "late.py": "ONE = 1", "prices.csv": "old,1\nNEW,$8\n"}
+    files = {
+        "work.py": WORK,
+        "helpers/pace.py": PACE,
+        "late.py": "ONE = len(open('prices.csv').read(1))",
+        "prices.csv": "old,1\nNEW,$8\n",
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -63,13 +67,6 @@ def test_the_command_ranks_a_file_with_its_modules_and_a_fleet_starts_from_that(
     said = subprocess.check_output([sys.executable, "work.py"], env=environment, cwd=tmp_path, text=True)
     expected = {id_: float(seconds) for id_, seconds in map(str.split, said.splitlines())}
     assert expected == pytest.approx({row["device_id"]: row["latency_s"] for row in (new, old)}, rel=0.02)
-
-
-def test_a_node_without_the_callers_folder_gets_its_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "sent_along.py").write_text("VERSION = 1")
-    Sources(str(tmp_path), {"sent_along.py": b"VERSION = 2"}).provide()
-    assert __import__("sent_along").VERSION == 2
 
 
 def on_old(action):

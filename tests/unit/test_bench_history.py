@@ -42,3 +42,12 @@ def test_a_released_store_takes_benches_with_or_without_its_summary(tmp_path, mo
     assert sorted(row["latency_s"] for row in summed["benches"]) == [1.0, 2.0, 3.0]
     summary.clear(store.folder)
     assert views(store, names) == summed
+
+
+def test_a_fleet_gets_no_bench_of_other_arguments_or_from_before_a_slowdown(store):
+    record_bench(store, {"a": 1.0, "b": 2.0}, arguments_hash="small")
+    record_bench(store, {"b": 20.0, "c": 30.0}, arguments_hash="large")
+    assert [row["latency_s"] for row in store.benched_times()] == [20.0, 30.0]
+    for seconds in (1.0, 5.0, 5.0):
+        record(store, {"b": seconds})
+    assert [row["latency_s"] for row in store.benched_times()] == [30.0]

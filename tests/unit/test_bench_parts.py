@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import os
 import subprocess
 import sys
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,12 @@ import pytest
 
 import passport
 from passport.cli.functions import evaluate, load_function
-from passport.cluster.benching import voting
+from passport.cluster.benching import sources, voting
 from passport.cluster.benching.agreement import difference
 from passport.cluster.benching.node_bench import Trial
 from passport.cluster.benching.timer import Answer
 from passport.cluster.tasks.shipping import digest_of
+from passport.cluster.tasks.sizing import identify
 from passport.cluster.tasks.values import pack
 from passport.cost import Estimator, Profile, Work
 from passport.model.bench_table import bench_table
@@ -36,7 +39,7 @@ WRAPPERS = [
     lambda x: x,
     lambda x: {"a": [1, (x, "text")], "b": {Decimal(1)}},
     Box,
-    lambda x: pd.DataFrame({"x": x, "name": ["n"] * len(x)}),
+    lambda x: pd.DataFrame({"x": x, "name": ["n"] * len(x), "time": 1e30}),
     lambda x: pa.table({"x": x}),
     lambda x: np.rec.fromarrays([x, x]),
     lambda x: np.ma.masked_array(x, np.zeros(len(x), bool)),
@@ -156,9 +159,10 @@ def test_mistakes_are_named_before_a_cluster_starts(tmp_path, monkeypatch):
 def test_a_revision_lasts_from_run_to_run_until_the_code_changes(tmp_path):
     program = """
 import sys, numpy
+WORDS = set('abcdefgh')
 from passport.cluster.benching.subject import subject_of, Task
 class Model:
-    def size(self): return STEPS
+    def size(self): return STEPS, WORDS
 def f(x): return Model().size()
 for STEPS in 1, 2:
     columns = subject_of(Task(f), [numpy.random.rand(4)], {}).columns
@@ -177,3 +181,40 @@ def test_a_device_that_joins_later_starts_from_its_bench_or_its_models():
         estimator.set_profile(index, Profile(id_, device_model="m"))
         estimate = estimator.estimate(work)
     assert estimate.compute_s == pytest.approx([1, 5, 1]) and estimator.unsaved() == []
+
+
+def without_wraps(function):
+    return lambda *args: function(*args)
+
+
+@without_wraps
+def quick():
+    return 1
+
+
+@passport.task
+@without_wraps
+@without_wraps
+def slow():
+    return 2
+
+
+def test_a_decorator_without_wraps_does_not_merge_functions():
+    assert [identify(each)[0].rpartition(".")[2] for each in (quick, slow.function)] == ["quick", "slow"]
+
+
+def test_modules_from_all_of_the_path_are_sent_and_old_copies_go(tmp_path, monkeypatch):
+    for name, text in {"lib/far.py": "import near", "app/near.py": "", "app/unused.py": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "app"), str(tmp_path / "lib")])
+    exec("def f(): import far", names := {})
+    found = sources.sources_of([names["f"]])
+    assert [list(each.files) for each in found] == [["near.py"], ["far.py"]]
+
+    monkeypatch.setattr(sources, "scratch_path", lambda: tmp_path)
+    (old := tmp_path / "sources-old").mkdir()
+    os.utime(old, (0, 0))
+    (tmp_path / "lib/far.py").write_text("another version")
+    found[1].provide()
+    assert Path(sys.path[0], "far.py").read_text() == "import near" and not old.exists()

@@ -13,7 +13,12 @@ WHERE latency_s IS NOT NULL AND NOT EXISTS (
         WHERE t.code_hash = b.code_hash AND t.device_model = b.device_model AND t.recorded_at > b.recorded_at
     )
 )
-QUALIFY 1 = row_number() OVER (
-    PARTITION BY device_id, function, code_hash, kernel_class, dtype, size, threads ORDER BY shared, recorded_at DESC
-)
+-- A Fleet tells calls apart only by size. So that devices compare, all go by the arguments benched last.
+QUALIFY arguments_hash = arg_max(arguments_hash, recorded_at) OVER (
+        PARTITION BY function, code_hash, kernel_class, dtype, size, threads
+    )
+    AND 1 = row_number() OVER (
+        PARTITION BY device_id, function, code_hash, kernel_class, dtype, size, threads, arguments_hash
+        ORDER BY shared, recorded_at DESC
+    )
 ORDER BY recorded_at DESC, device_id
