@@ -47,6 +47,13 @@ def gpu(name, slowness=1, soaks=()):
     return report(name, *cells, kind="gpu", model="Card").model_copy(update={"soaks": soaks})
 
 
+def crashed(name):
+    """A GPU whose probe died before its first cell."""
+    return report(name, kind="gpu", model="Card").model_copy(
+        update={"status": "failed", "reason": "no driver"}
+    )
+
+
 def mixed(store):
     """Three nodes of 2 cores and one of 64, of one model, and two GPUs. The last node becomes slow."""
     for days_ago, slowness in ((4, 1), (3, 1), (2, 3), (1, 3)):

@@ -17,8 +17,10 @@ Record = dict[str, Any]
 
 _COLUMNS = (
     *("node", "device_id", "device_model", "kernel_class", "old_sweep", "new_sweep"),
-    *("outcome", "ratio", "cells", "failed_cells", "doubt", "evidence"),
+    *("outcome", "ratio", "cells", "failed_cells", "doubt", "evidence", "reason"),
 )
+THRESHOLD_PERCENT = 10
+_FAILURES = ("wrong", "failed", "timeout")
 _MOST_TRIED = 8  # of the newest sweeps, in search of two that have cells in common
 
 
@@ -36,7 +38,7 @@ def compare(
     ] = None,
     threshold: Annotated[
         float, typer.Option(metavar="PERCENT", help="A smaller change counts as none.")
-    ] = 10,
+    ] = THRESHOLD_PERCENT,
     everything: Annotated[bool, typer.Option("--all", help="Do not shorten the tables.")] = False,
     store: StoreOption = None,
     address: AskOption = None,
@@ -49,10 +51,11 @@ def compare(
     """
     if not threshold >= 0:
         raise UsageError(f"--threshold must be a number from 0, not {threshold}")
+    limit = 1 + threshold / 100
     with reading(store, address) as source:
         wanted = {class_named(name, source).name for name in classes or ()}
         nodes = {row["node"] for name in node or () for row in source.find_devices(name)}
-        pair, found = _choose(source, old, new)
+        pair, found = _choose(source, old, new, limit)
         ids = [sweep["sweep_id"] for sweep in pair]
         passports = source.records_within(ids, "sweep_passports", [ids])
         kept = {row["device_id"] for row in passports if not nodes or row["node"] in nodes}
@@ -61,8 +64,10 @@ def compare(
         for id_ in ids
     )
     found = [row for row in found if row["device_id"] in kept]
+    found += _failed_probes(found, after)
     compared = {row["device_id"] for row in found}
-    rows = _judged([r for r in found if not wanted or r["kernel_class"] in wanted], before, after, threshold)
+    found = [row for row in found if not wanted or row["kernel_class"] in (None, *wanted)]
+    rows = _judged(found, ids, before, after, limit)
     if not rows:
         raise UsageError(f"sweeps {ids[0]} and {ids[1]} have no cell in common for those nodes and classes")
     if format == Format.table:
@@ -72,7 +77,9 @@ def compare(
         print_rows(_COLUMNS, [[row[name] for name in _COLUMNS] for row in rows], format)
 
 
-def _choose(source: Any, old: str | None, new: str | None) -> tuple[tuple[Record, Record], list[Record]]:
+def _choose(
+    source: Any, old: str | None, new: str | None, limit: float
+) -> tuple[tuple[Record, Record], list[Record]]:
     """The old sweep and the new one, and what they have in common."""
     sweeps = source.named_records("sweep_list")
     by_id = {sweep["sweep_id"]: sweep for sweep in sweeps}
@@ -93,36 +100,58 @@ def _choose(source: Any, old: str | None, new: str | None) -> tuple[tuple[Record
         if not pairs:
             count = counted(len(ended), "finished sweep")
             raise UsageError(f"the store has {count}, and a comparison takes two: run `passport sweep`")
-    for pair in pairs:
-        ids = [sweep["sweep_id"] for sweep in pair]
-        if found := source.records_within(ids, "sweep_comparison", ids):
-            if len(named) < 2 and (newer := ended.index(pair[1])):
-                note(f"Passed over {counted(newer, 'newer sweep')}, of some nodes only or of other cells.")
-            return pair, found
+    for newer, group in itertools.groupby(pairs, lambda pair: pair[1]):
+        if chosen := _first_that_compares(source, list(group), limit):
+            if len(named) < 2 and (passed := ended.index(newer)):
+                count = counted(passed, "newer sweep")
+                note(f"Passed over {count}, of some nodes only or with no result to compare.")
+            return chosen
     which = "those sweeps have no cell" if named else "no two of the last sweeps have a cell"
     raise UsageError(
         f"{which} in common: their devices, panels or kernels differ. `passport sweeps` lists others"
     )
 
 
+def _first_that_compares(
+    source: Any, pairs: list[tuple[Record, Record]], limit: float
+) -> tuple[tuple[Record, Record], list[Record]] | None:
+    """The pairs have the same new sweep. If its probes failed, that is a result even without a cell."""
+    for pair in pairs:
+        ids = [sweep["sweep_id"] for sweep in pair]
+        if found := source.records_within(ids, "sweep_comparison", [*ids, limit, None]):
+            return pair, found
+    passports = source.records_within(ids[1:], "sweep_passports", [ids[1:]])
+    return (pairs[0], []) if any(row["status"] in _FAILURES for row in passports) else None
+
+
+def _failed_probes(found: list[Record], after: dict[str, Record]) -> list[Record]:
+    """A row without a class for each failure that no compared cell shows, such as a crash."""
+    shown = {row["device_id"] for row in found if row["failed_cells"]}
+    return [
+        {"device_id": id_, "cells": 0, "failed_cells": 0} | dict.fromkeys(("kernel_class", "ratio", "doubt"))
+        for id_, passport in sorted(after.items())
+        if passport["status"] in _FAILURES and id_ not in shown
+    ]
+
+
 def _judged(
-    found: list[Record], before: dict[str, Record], after: dict[str, Record], threshold: float
+    found: list[Record], ids: list[str], before: dict[str, Record], after: dict[str, Record], limit: float
 ) -> list[Record]:
     from passport.drift.evidence import evidence
 
-    moved = {id_: evidence([before[id_]], after[id_]) for id_ in {row["device_id"] for row in found}}
+    moved = {id_: evidence([before[id_]], after[id_]) for id_ in before.keys() & after}
     rows = [
         row
-        | {"node": after[id_]["node"], "device_model": after[id_]["device_model"]}
-        | {"old_sweep": before[id_]["sweep_id"], "new_sweep": after[id_]["sweep_id"]}
-        | {"outcome": _outcome(row, 1 + threshold / 100), "evidence": moved[id_]}
+        | {"node": new["node"], "device_model": new["device_model"], "old_sweep": ids[0], "new_sweep": ids[1]}
+        | {"outcome": outcome, "evidence": moved.get(row["device_id"], [])}
+        | {"reason": new["reason"] if outcome == FAILED else None}
         for row in found
-        for id_ in [row["device_id"]]
+        for new, outcome in [(after[row["device_id"]], _outcome(row, limit))]
     ]
     return sorted(rows, key=lambda row: row["node"])
 
 
 def _outcome(row: Record, limit: float) -> str:
-    if row["failed_cells"]:
+    if row["failed_cells"] or not row["cells"]:
         return FAILED
     return SLOWER if row["ratio"] > limit else FASTER if row["ratio"] < 1 / limit else SAME

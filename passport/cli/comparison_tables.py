@@ -43,13 +43,16 @@ def print_comparison(
     totals = [f"{counts[outcome]:,} {outcome}" for outcome in _CHANGES if counts[outcome]]
     totals += [f"{counts[SAME]:,} within {threshold:g}% in every class"] * bool(counts[SAME])
     print_heading(f"{counted(len(devices), 'device')} compared: {', '.join(totals)}.")
-    section("By model and class", _by_model_and_class(rows), _MOST_GROUPS, ratio="median")
+    in_classes = [row for row in rows if row["kernel_class"]]
+    section("By model and class", _by_model_and_class(in_classes), _MOST_GROUPS, ratio="median")
     changed = [_without(device, "outcome") for device in devices if device["outcome"] != SAME]
-    section("Devices that changed", changed, ratio="at most", evidence="what else moved")
+    section(
+        "Devices that changed", changed, ratio="at most", evidence="what else moved", reason="why it failed"
+    )
     section("What else moved", _by_evidence(rows, {d["device_id"]: d["outcome"] for d in devices}))
     section("Not compared", _by_reason(left_out))
     if counts[FAILED]:
-        note("Failed: a cell that was right in the old sweep gave a wrong result, an error or a timeout.")
+        note("Failed: in the new sweep, the device gave a wrong result, an error or a timeout.")
     explain_doubts(device["doubt"] for device in changed)
     if counts[SLOWER] or counts[FASTER]:
         note("Two sweeps also differ by noise. `passport drift` judges each device by its whole history.")
@@ -73,17 +76,19 @@ def _gravity(row: Record) -> tuple[int, float]:
 def _of_device(rows: list[Record]) -> Record:
     """A device goes by its gravest class."""
     worst = min(rows, key=_gravity)
-    classes = {outcome: [r["kernel_class"] for r in rows if r["outcome"] == outcome] for outcome in _CHANGES}
+    named = [row for row in rows if row["kernel_class"]]
+    classes = {outcome: [r["kernel_class"] for r in named if r["outcome"] == outcome] for outcome in _CHANGES}
     where = (
         f"{outcome} in {', '.join(names) if len(names) < 3 else counted(len(names), 'class', 'classes')}"
         for outcome, names in classes.items()
         if names
     )
     return {name: worst[name] for name in ("node", "device_id", "outcome")} | {
-        "change": "; ".join(where),
+        "change": "; ".join([*["its probe failed"] * (len(named) < len(rows)), *where]),
         "ratio": None if worst["outcome"] == FAILED else worst["ratio"],
         "doubt": worst["doubt"],
         "evidence": "; ".join(worst["evidence"]),
+        "reason": worst["reason"],
     }
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from passport.cli.failed_probes import failed_probes, tell_of_failed_probes
 from passport.cli.options import (
     CLASS_HELP,
     AskOption,
@@ -67,10 +68,14 @@ def explain(
     from passport.placement import explain as why
     from passport.placement.policy import find_policy
 
+    if shape and size:
+        raise UsageError("give --size or --shape, not both")
     dtype, chosen, sides = find_dtype(dtype), find_policy(policy), _parse_shape(shape) if shape else None
     wanted = make_problem("", "", dtype, sides).size if sides else parse_size(size) if size else None
     with reading(store, address) as source:
         entry = stored_class(kernel_class, source)
+        if sides and entry.name != "dense_linear":
+            raise UsageError(f"only a matrix product has a shape: give {entry.name} a --size")
         profiles = [replace(p, ray_node_id=p.node) for p in profiles_of(*source.profile_tables()).values()]
         links = source.links()
         # A node without devices is known only by its links.
@@ -82,6 +87,7 @@ def explain(
         verdicts = why.explain_chain(planner, work, behind)
         cpus = [v.device_id for v in verdicts if v.device_kind == "cpu" and entry.name == "dense_linear"]
         models = matmul_models(source, cpus[:_MOST_FITTED], dtype)
+        failed = failed_probes(source, {v.device_id for v in verdicts if v.chosen})
     sides = sides or (wanted or entry.reference_size,) * 3
     tiled = {id_: model.preferred(*sides) for id_, model in models.items()}
     rows = [
@@ -100,6 +106,7 @@ def explain(
         task = f"{entry.name} task of size {format_size(wanted or entry.reference_size)}"
         queued = f", with {counted(ahead, 'task')} queued before it" * bool(ahead)
         note(f"The {task} goes to {verdicts[0].device_id}{queued}.")
+    tell_of_failed_probes(failed)
     if len(nodes) > 1:
         note(f"Its data is on {home}." if home else "Copies between nodes are not counted: give --from NODE.")
 

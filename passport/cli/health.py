@@ -1,11 +1,12 @@
 """Commands about devices' health."""
 
-import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from passport.cli.drift_table import print_findings, shortened
+from passport.cli.failed_probes import failed_probes, tell_of_failed_probes
 from passport.cli.options import (
     FOUND_TROUBLE,
     RECENT_SWEEPS,
@@ -17,11 +18,9 @@ from passport.cli.options import (
     reading,
     writing,
 )
-from passport.cli.output import as_records, print_records, print_rows, sparkline
+from passport.cli.output import as_records, print_rows, sparkline
 from passport.model.errors import UsageError
-from passport.model.units import format_change, format_number
 
-_COLUMNS = ("device_id", "state", "kind", "kernel_class", "since", "change", "ended", "trend", "cause")
 _MOST_TRENDS = 50  # devices: each costs a pass over its history
 _DEVICE_HELP = "An id, a unique start of one, or a node for all its devices."
 _REACH = (
@@ -33,7 +32,9 @@ ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Stored w
 
 
 def drift(
-    everything: Annotated[bool, typer.Option("--all", help="Also what ended over 30 days ago.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="A row for every finding, also if it ended over 30 days ago.")
+    ] = False,
     store: StoreOption = None,
     address: AskOption = None,
     format: FormatOption = Format.table,
@@ -43,7 +44,8 @@ def drift(
         if source.is_empty():  # a mistyped path must not pass for a healthy fleet
             raise UsageError(f"there is nothing to judge at {source.path}")
         names, rows = source.named_rows("attention", [everything])
-        found = as_records(names, rows)
+        found, failed = as_records(names, rows), failed_probes(source)
+        found, groups = shortened(found) if format == Format.table and not everything else (found, [])
         devices = list(dict.fromkeys(row["device_id"] for row in found if row["kernel_class"]))[:_MOST_TRENDS]
         trends: dict[tuple[str, str], list[float]] = {}
         if devices:
@@ -51,27 +53,19 @@ def drift(
                 trends.setdefault((point["device_id"], point["kernel_class"]), []).append(point["ratio"])
     lines = [sparkline(trends.get((row["device_id"], row["kernel_class"]), [])) for row in found]
     if format == Format.table:
-        records = [_in_words(row) | {"trend": line} for row, line in zip(found, lines, strict=True)]
-        print_records(records, _COLUMNS, kind="finding")
+        print_findings([row | {"trend": line} for row, line in zip(found, lines, strict=True)], groups)
         if any(lines):
             note(
                 "The trend is the class's latency in each of the last sweeps, oldest first: higher is slower."
             )
     else:
         print_rows([*names, "trend"], [(*row, line) for row, line in zip(rows, lines, strict=True)], format)
-    if any(row["alarm"] for row in found):
+    tell_of_failed_probes(failed)
+    if any(row[names.index("alarm")] for row in rows):
         raise typer.Exit(FOUND_TROUBLE)
-    note("Nothing is wrong.")
-
-
-def _in_words(finding: dict[str, Any]) -> dict[str, Any]:
-    ratio, change = finding["ratio"], None
-    if ratio and math.isfinite(ratio):
-        change = f"{format_number(ratio)}× fewer" if finding["kind"] == "cores" else format_change(ratio)
-    return finding | {
-        "change": change,
-        "ended": None if finding["active"] else finding["resolved_at"] or "yes",
-    }
+    note(
+        "That is no finding yet: it takes repeated failures. Sweep again." if failed else "Nothing is wrong."
+    )
 
 
 def _print_changes(changes: list[Any], format: Format) -> None:

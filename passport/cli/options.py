@@ -91,15 +91,15 @@ class _HeadStore:
 
 
 @contextmanager
-def reading(store: str | None, address: str | None) -> Iterator[Any]:
+def reading(store: str | None, address: str | None, needs_sweeps: bool = True) -> Iterator[Any]:
     """The Store to read: opened directly and without Ray, unless an address is given."""
     if address:
         with cluster_head(store, address) as actor:
-            yield _announced(_HeadStore(actor))
+            yield _announced(_HeadStore(actor), needs_sweeps)
     else:
         from passport.store import Store
 
-        yield _announced(Store(store))
+        yield _announced(Store(store), needs_sweeps)
 
 
 @contextmanager
@@ -114,7 +114,10 @@ def writing(store: str | None, address: str | None) -> Iterator[Any]:
         yield StoreService(store)
 
 
-def _announced(store: Any) -> Any:
-    if store.is_empty():
-        note(f"The store at {store.path} is empty. `passport sweep` fills it.")
+def _announced(store: Any, needs_sweeps: bool) -> Any:
+    if store.is_empty():  # of sweeps
+        if not store.rows("SELECT 1 FROM benches UNION ALL SELECT 1 FROM task_runs LIMIT 1")[1]:
+            note(f"The store at {store.path} is empty. `passport sweep` fills it.")
+        elif needs_sweeps:
+            note(f"The store at {store.path} has no sweep yet. Run `passport sweep`.")
     return store

@@ -77,7 +77,11 @@ def _escaped(column: Column) -> Column:
 
 @_until_the_reader_leaves()
 def print_line(text: str) -> None:
-    print(text.translate(_CONTROLS))
+    print(printable(text))
+
+
+def printable(text: str) -> str:
+    return text.translate(_CONTROLS)
 
 
 def print_heading(text: str) -> None:

@@ -21,7 +21,7 @@ def report(
     from passport.report.data import gather
     from passport.report.page import render
 
-    with reading(store, address) as source:
+    with reading(store, address, needs_sweeps=False) as source:
         write_file(output, render(source.given_to(gather)))
     note(f"Wrote {output}.")
 
@@ -38,7 +38,7 @@ def serve(
     from passport.report.metrics import Snapshot
     from passport.report.server import Server
 
-    with reading(store, address) as source, contextlib.suppress(KeyboardInterrupt):
+    with reading(store, address, needs_sweeps=False) as source, contextlib.suppress(KeyboardInterrupt):
         makers = partial(source.given_to, gather), partial(source.given_to, Snapshot.of)
         with Server(setting("listen", listen) or "9464", source.version, *makers) as server:
             note(f"Serving {server.url} and {server.url}metrics")

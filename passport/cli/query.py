@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from passport.cli.doubts import explain_doubts
+from passport.cli.failed_probes import failed_probes, tell_of_failed_probes
 from passport.cli.options import (
     CLASS_HELP,
     AskOption,
@@ -28,7 +29,7 @@ def sql(
     format: FormatOption = Format.table,
 ) -> None:
     """Run a read-only SQL query over the store's views."""
-    with reading(store, address) as source:
+    with reading(store, address, needs_sweeps=False) as source:
         names, rows = source.rows(query)
     if format == Format.table:
         print_verbatim(names, rows)
@@ -63,9 +64,11 @@ def fastest(
                 note(f"No usable device has a {dtype} measurement of {op}, so this is {entry.ops[0]}.")
         if not rows and not source.is_empty():
             note(f"No usable device has a {dtype} measurement{f' of {name}' if name else ''}.")
+        failed = failed_probes(source, {row[names.index("device_id")] for row in rows})
     if wanted and any(row[names.index("size")] != wanted for row in rows):
         note(f"Size {format_size(wanted)} was not measured; these are the nearest sizes that were.")
     print_fastest(names, rows, format, with_op=bool(op))
+    tell_of_failed_probes(failed)
 
 
 def class_named(name: str, source: Any) -> KernelClass:

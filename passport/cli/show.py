@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from passport.cli.compare import compare
+from passport.cli.compare import THRESHOLD_PERCENT, compare
 from passport.cli.doubts import explain_doubts
+from passport.cli.failed_probes import failed_probes, tell_of_failed_probes
 from passport.cli.options import RECENT_SWEEPS, AskOption, Format, FormatOption, StoreOption, note, reading
 from passport.cli.output import (
     as_records,
@@ -59,6 +60,7 @@ def show(
         passports = _passports(source, nodes, pair if diff and not history else sweep_ids, history)
         past = _history(source, passports) if whole or history else []
         changes = _difference(source, passports, pair) if whole or diff else []
+        failed = failed_probes(source, {row["device_id"] for row in as_records(*matrix)}) if matrix else []
     if format != Format.table:
         if matrix:  # its last column, the age, is only for the table
             print_rows(matrix[0][:-1], [row[:-1] for row in matrix[1]], format)
@@ -66,9 +68,11 @@ def show(
             print_rows(_HISTORY, past, format)
         else:
             print_rows(_DIFFERENCE, changes, format)
+        tell_of_failed_probes(failed)
         return None
     if matrix:
         _print_matrix(as_records(*matrix))
+        tell_of_failed_probes(failed)
     if whole and past:
         print_heading("History")
         past = past[-_RECENT * len({row["device_id"] for row in passports}) :]
@@ -165,7 +169,9 @@ def _difference(source: Any, passports: list[dict[str, Any]], sweeps: list[str])
         # A confirming sweep only repeats part of the one before.
         pair = sweeps or [id_ for id_, row in own.items() if row["panel"] != "confirm"][-2:]
         if len(pair) == 2 and own.keys() >= set(pair):
-            ratios = source.records_within(pair, "sweep_difference", [device_id, *pair])
-            rows += [(device_id, *pair, row["kernel_class"], row["ratio"]) for row in ratios]
+            ratios = source.records_within(
+                pair, "sweep_comparison", [*pair, 1 + THRESHOLD_PERCENT / 100, device_id]
+            )
+            rows += [(device_id, *pair, row["kernel_class"], row["ratio"]) for row in ratios if row["cells"]]
             rows += [(device_id, *pair, text, None) for text in evidence([own[pair[0]]], own[pair[1]])]
     return rows

@@ -6,8 +6,11 @@ const SLOWED = 1.5;  // as for the finding `bench`
 function drawBenches({fleet, ids, bench, device: selected}) {
   $("benches-section").hidden = !bench;
   if (!bench) return;
-  fillChoice("bench", [...fleet.byBench].map(([key, [first]]) => (
-    [key, `${first.function}(${first.arguments ?? ""})${first.threads > 1 ? `, ${first.threads} threads` : ""}`]
+  // Unlike arguments can read the same, as two arrays of one shape do.
+  const titleOf = b => `${b.function}(${b.arguments ?? ""})${b.threads > 1 ? `, ${b.threads} threads` : ""}`;
+  const firsts = [...fleet.byBench.values()].map(([first]) => first), alike = Map.groupBy(firsts, titleOf);
+  fillChoice("bench", firsts.map(b => (
+    [b.bench, titleOf(b) + (alike.get(titleOf(b)).length > 1 ? `, arguments ${b.hash}, ${when(b.at)}` : "")]
   )), bench);
   const all = fleet.byBench.get(bench), filter = chosen("filter").trim();
   const unswept = all.filter(b => !fleet.byId.has(b.device_id)).map(b => (

@@ -49,7 +49,8 @@ def _gather(database: Database) -> Row:
     devices, classes = records_of(database.run(_DEVICES)), _records(database, "report_classes")
     findings = _records(database, "report_findings", _MOST_PAST)
     for entry in classes:
-        entry["size_unit"] = CLASSES[entry["name"]].size_unit if entry["name"] in CLASSES else ""
+        known = CLASSES.get(entry["name"])
+        entry |= {"size_unit": known.size_unit if known else "", "ops": " ".join(known.ops if known else ())}
 
     texts = Texts()
     scores = {
@@ -57,6 +58,9 @@ def _gather(database: Database) -> Row:
         for id_, name, latency_s, score, doubt in database.run(named_query("scores")).fetchall()
     }
     passports = {row["device_id"]: row for row in _records(database, "newest_passports")}
+    failed = _records(database, "failed_probes")
+    for probe in failed:  # the other facts stay those of the last measurement
+        passports[probe["device_id"]] |= {name: probe[name] for name in ("status", "reason", "ok_cells")}
     facts = [
         name
         for name in next(iter(passports.values()), {})
@@ -71,6 +75,7 @@ def _gather(database: Database) -> Row:
         "devices": devices,
         "classes": classes,
         "findings": findings,
+        "failed": [{name: probe[name] for name in ("device_id", "at", "reason")} for probe in failed],
         "changes": _records(database, "report_changes", _MOST_PAST),
         "curves": _records(database, "report_curves"),
         "winners": _records(database, "report_winners"),
@@ -84,7 +89,7 @@ def _gather(database: Database) -> Row:
         "tables": {name: texts.pack(rows) for name, rows in tables.items()},
         "texts": texts.all(),
         "facts": facts,
-        "swept_at": database.run(named_query("report_last_sweep")).fetchall()[0][0],
+        **_records(database, "report_last_sweep")[0],
     }
 
 

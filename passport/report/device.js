@@ -7,11 +7,17 @@ function drawDevice({fleet, ids, device}) {
   $("device-section").hidden = !device && !chosen("device");
   $("device-details").hidden = !device;
   fill("device-title", device ? [device.label, " ", stateBadge(device.state)] : "No such device");
-  if (!device) return fill("device-about", note(`The store has no device named ${chosen("device")}.`));
+  if (!device) {
+    const name = chosen("device"), fitting = devicesNamed(fleet, name);
+    return fill("device-about", fitting.length
+      ? h("p", {class: "about"}, h("span", {}, `${name} fits ${count(fitting.length, "device")}:`), fitting.slice(0, FIRST_ROWS).map(deviceLink))
+      : note(`The store has no device named ${name}.`));
+  }
   const others = fleet.byNode.get(device.node).filter(d => d !== device);
   fill(
     "device-about",
     h("p", {class: "about"}, modelName(device), code(device.id), device.seen && h("span", {}, "measured ", timeAgo(device.seen))),
+    device.failedProbe && h("p", {class: "shared"}, `Its newest probe failed, on ${when(device.failedProbe.at)}: ${device.failedProbe.reason}`),
     others.length > 0 && h("p", {class: "about"}, h("span", {}, "On the same node:"), others.map(deviceLink)),
     !ids.has(device.id) && note("This device does not fit the filter."),
   );

@@ -31,7 +31,9 @@ function readFleet(data) {
   fleet.classes.forEach((kernelClass, index) => { kernelClass.index = index; });
 
   const [findings, changes] = [fleet.findings, fleet.changes].map(rows => Map.groupBy(rows, row => row.device_id));
+  const failed = new Map(fleet.failed.map(probe => [probe.device_id, probe]));
   for (const device of fleet.devices) {
+    device.failedProbe = failed.get(device.id);
     device.variant = variantOf(device.model, device.cores);
     device.scores = device.scores.map(score => score && {latency_s: score[0], share: score[1], doubt: score[2]});
     device.findings = findings.get(device.id) ?? [];
@@ -41,7 +43,9 @@ function readFleet(data) {
   }
   for (const own of fleet.byNode.values()) {
     for (const alike of Map.groupBy(own, d => d.kind).values()) {
-      for (const d of alike) d.label = `${d.node} · ${alike.length === 1 ? d.kind.toUpperCase() : shorten(d.id.replace(`${d.node}/`, ""), 13)}`;
+      const whole = d => d.id.replace(`${d.node}/`, ""), short = d => shorten(whole(d), 13);
+      const nameOf = new Set(alike.map(short)).size === alike.length ? short : whole;
+      for (const d of alike) d.label = `${d.node} · ${alike.length === 1 ? d.kind.toUpperCase() : nameOf(d)}`;
     }
   }
   fleet.names = new Set(fleet.devices.flatMap(d => d.names));
@@ -53,11 +57,15 @@ const STATES = ["quarantined", "failing", "degraded", "missing", "slowed", "susp
 const severity = state => STATES.indexOf(state);
 const worstRatio = device => Math.max(...device.problems.map(p => p.ratio ?? 0));
 
+const PROBE_FAILED = "probe failed";
+
 // What is wrong with a device now. A state that no finding explains is dated by the change that led to it.
-function problemsOf({findings, changes, state}) {
+function problemsOf({findings, changes, state, usable, failedProbe}) {
   const standing = findings.filter(f => f.alarm || f.kind === "suspect").map(f => (
     {...f, since: f.since ?? changes.findLast(change => change.state === f.kind)?.at}
   ));
+  // The state changes only after several failures.
+  if (failedProbe && usable && !standing.some(f => f.kind === "failing")) standing.push({kind: PROBE_FAILED, since: failedProbe.at, cause: failedProbe.reason});
   const quarantine = state === "quarantined" && changes.findLast(change => change.action === "quarantine");
   if (!quarantine) return standing;
   return [{kind: state, since: quarantine.at, cause: quarantine.reason}, ...standing.filter(f => f.kind !== state)];
@@ -76,8 +84,9 @@ function filtered(fleet, filter) {
 
 // A name with spaces in it needs quotes, once it is not the whole filter.
 function narrowed(fleet, filter, word) {
-  if (!filter || filter.split(" ").includes(word)) return filter || word;
-  return `${fleet.names.has(filter.toLowerCase()) ? `"${filter}"` : filter} ${word}`;
+  const added = word.includes(" ") ? `"${word}"` : word;
+  if (!filter || filter === word || ` ${filter} `.includes(` ${added} `)) return filter || word;
+  return `${fleet.names.has(filter.toLowerCase()) ? `"${filter}"` : filter} ${added}`;
 }
 
 function containsInOrder(text, parts) {
@@ -89,12 +98,25 @@ function containsInOrder(text, parts) {
   });
 }
 
+// These two take names as the commands do. A device goes by its id, its node or the start of its id.
+function devicesNamed(fleet, name) {
+  if (fleet.byId.has(name)) return [fleet.byId.get(name)];
+  const text = name.trim().toLowerCase();
+  const whole = fleet.byNode.get(name)?.[0] ?? fleet.devices.find(d => d.id.toLowerCase() === text || d.node.toLowerCase() === text);
+  return whole ? [whole] : fleet.devices.filter(d => d.id.toLowerCase().startsWith(text));
+}
+
+function classNamed(fleet, name) {
+  const key = name.trim().toLowerCase().replaceAll("-", "_");
+  return fleet.classes.find(c => c.name === key) ?? fleet.classes.find(c => key && c.ops.split(" ").includes(key));
+}
+
 function viewOf(fleet) {
   const shown = filtered(fleet, chosen("filter")), ids = new Set(shown.map(d => d.id));
-  const named = name => fleet.classes.find(kernelClass => kernelClass.name === name);
+  const named = name => classNamed(fleet, name), fitting = chosen("device") ? devicesNamed(fleet, chosen("device")) : null;
   return {
     fleet, shown, ids,
-    device: chosen("device") ? fleet.byId.get(chosen("device")) : fleet.troubled.find(d => ids.has(d.id)) ?? shown[0],
+    device: fitting ? (fitting.length === 1 ? fitting[0] : undefined) : fleet.troubled.find(d => ids.has(d.id)) ?? shown[0],
     kernelClass: named(chosen("class")) ?? named("dense_linear") ?? fleet.classes[0],
     bench: fleet.byBench.has(chosen("bench")) ? chosen("bench") : fleet.benches[0]?.bench,
   };

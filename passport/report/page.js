@@ -39,7 +39,7 @@ function arrive() {
 function applyFilter() {
   typing = null;
   const filter = $("filter").value, shown = filtered(fleet, filter);
-  const stays = !shown.length || shown.some(d => d.id === chosen("device"));
+  const stays = !shown.length || shown.some(d => d.id === view.device?.id);
   // One step of Back undoes a whole word, not its last letter.
   choose({filter, device: stays ? chosen("device") : ""}, {replace: typedAddress === location.hash});
   typedAddress = location.hash;

@@ -12,7 +12,7 @@ function drawFastest({fleet, kernelClass: current}) {
       h("div", {}, link({class: kernelClass.name}, "sizes-title", {class: "class"}, kernelClass.name), " ", h("small", {}, sizeIn(kernelClass, kernelClass.reference_size))),
       best ? [
         h("div", {}, h("strong", {}, rate(best.throughput, kernelClass.unit)), " ", h("small", {}, duration(best.latency_s))),
-        deviceLink(device), modelName(device), best.doubt && h("small", {class: "doubt"}, doubtText(best.doubt)),
+        deviceLink(device), modelName(device), best.doubt && h("small", {class: "doubt"}, doubtText(best.doubt)), probeBadge(device),
       ] : note("No usable device has a result at this size."),
     );
   });
@@ -43,7 +43,7 @@ function speedColumns(fleet, scoreOf) {
 function drawDevices({fleet, shown, device: selected}) {
   fill("devices", !shown.length ? note("No device fits the filter.") : table({
     sort: "sort", rows: shown, key: d => d.id, deviceOf: d => d, selected,
-    columns: [deviceColumn(d => d), {...stateColumn, show: d => [stateBadge(d.state), h("small", {}, timeAgo(d.seen))]}, ...speedColumns(fleet, (d, {index}) => d.scores[index])],
+    columns: [deviceColumn(d => d), {...stateColumn, show: d => [stateBadge(d.state), h("small", {}, timeAgo(d.seen)), probeBadge(d)]}, ...speedColumns(fleet, (d, {index}) => d.scores[index])],
   }));
 }
 

@@ -7,8 +7,8 @@ const rowLimits = new Map();  // by table, once "Show more" was pressed
 // `sort` is the name under which the address holds the table's order: a column's title, after a - if descending.
 // `deviceOf` makes the whole row lead to a device.
 function table({sort, columns, rows, key, deviceOf, selected}) {
-  const order = chosen(sort), by = columns.find(({title}) => order === title || order === `-${title}`);
-  const sign = order === by?.title ? 1 : -1, limit = rowLimits.get(sort) ?? FIRST_ROWS;
+  const order = chosen(sort).toLowerCase(), by = columns.find(({title}) => order.replace(/^-/, "") === title.toLowerCase());
+  const sign = order.startsWith("-") ? -1 : 1, limit = rowLimits.get(sort) ?? FIRST_ROWS;
   if (by) {
     const compare = (x, y) => x == null || y == null ? (x == null) - (y == null) : sign * (typeof x === "string" ? inOrder(x, y) : x - y);
     rows = rows.toSorted((a, b) => compare(by.value(a), by.value(b)));
@@ -38,6 +38,7 @@ function followRow(event) {
 
 const STATE_MARKS = {healthy: "✓", suspect: "?", slowed: "▽", degraded: "▼", failing: "✕", quarantined: "✕", missing: "!"};
 const stateBadge = state => h("span", {class: `state ${state}`}, `${STATE_MARKS[state] ?? ""} ${state}`.trim());
+const probeBadge = device => device.failedProbe && device.usable && h("small", {class: "failed"}, "its newest probe failed");
 const modelName = ({model, variant}) => h("span", {class: "model", title: variant}, h("i", {style: `background: ${colourOf(model)}`}), variant);
 const deviceLink = device => link({device: device.id}, "device-title", {title: device.id, class: "device"}, device.label);
 const timeAgo = second => second != null && h("time", {datetime: isoTime(second), title: when(second)}, ago(second));

@@ -11,12 +11,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import typer
 
+from passport.cli.drift_table import print_findings, shortened
 from passport.cli.main import COMMANDS, app
 from passport.model.classes import make_problem
 from passport.model.panel import choose_panel
 from passport.registry import Registry
 from tests.clusters import ROOT, free_port
-from tests.passports import measured, record, report
+from tests.passports import measured, record, record_bench, report
 from tests.terminal import run as run
 from tests.terminal import squeezed
 
@@ -114,6 +115,8 @@ def test_an_empty_store_says_so(cli, command):
         (["sql", "FROM fastes"], "no view named fastes"),
         (["fastest", "dense_liner"], "Did you mean 'dense_linear'"),
         (["fastest", "--size", "big"], "not a size"),
+        (["explain", "fft", "--shape", "2x3x4"], "only a matrix product has a shape"),
+        (["explain", "gemm", "--shape", "2x3x4", "--size", "8"], "not both"),
         (["show", "c"], "unknown node"),
         (["sweep", "--panel", "quik"], "Did you mean 'quick'"),
         (["sweep", "--class", "ffft"], "Did you mean 'fft'"),
@@ -154,6 +157,22 @@ def test_explain(cli, filled):
     assert "policy" in cli.json("explain", "fft", "--policy", "fastest")[1]["reason"]
     best, other = cli.json("explain", "fft", "--size", "4Mi", "--behind", "10")
     assert best["tail_s"] == pytest.approx(10 * best["compute_s"], rel=0.1) and other["slack_s"] < 0
+
+
+def test_a_store_of_benches_is_not_empty(run, store):
+    record_bench(store, {"a": 1.0})
+    out, err = run("sql", "FROM benches", "--store", store.path)
+    assert "work.step" in out and err == "" and store.is_empty()
+    assert "has no sweep yet" in run("fastest", "--store", store.path)[1]
+
+
+def test_drift_sums_up_what_many_devices_share(capsys):
+    common = {"node": "a", "kernel_class": "fft", "since": None, "ratio": 2.0, "cause": None, "active": True}
+    kinds = [*["slowdown"] * 40, "peer"]
+    print_findings(*shortened([common | {"device_id": f"g{i}", "kind": k} for i, k in enumerate(kinds)]))
+    summary, *table = squeezed(capsys.readouterr().out)
+    assert summary.startswith("slowdown: 40 devices on 1 node (g0, g1, g2 and 37 more), in fft, typically 2×")
+    assert [line.split()[1] for line in table if "2× slower" in line] == [*["slowdown"] * 16, "peer"]
 
 
 def test_drift_on_a_mistyped_store_fails(cli):

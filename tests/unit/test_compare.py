@@ -6,6 +6,7 @@ import pytest
 
 from passport.registry import Registry
 from tests.passports import built_once, column, measured, passport, record, report
+from tests.report_fleets import SIZES, crashed, publish
 from tests.terminal import run as run
 from tests.terminal import squeezed
 
@@ -48,7 +49,7 @@ def test_the_last_two_sweeps_of_the_cluster_are_summarised(run, ids):
     assert {
         "43 devices compared: 1 failed, 15 slower, 1 faster, 26 within 10% in every class.",
         "m fft same 43 15 1",
-        "broken g-broken failed in scan",
+        "broken g-broken failed in scan made up",
         "n24 g-24 slower in fft 4.8× slower driver 1 → 2",
         "... and 7 more, which --all shows",
         "driver 1 → 2 15 15",
@@ -81,6 +82,45 @@ def test_the_default_passes_over_open_and_unlike_sweeps(run, store):
     registry.push(passport(registry.open("made-up", whole_cluster=True), "a", report("a", measured(9.0))))
     (row,) = rows(run, "compare", "--store", store.path)
     assert (row["old_sweep"], row["new_sweep"], row["ratio"]) == (first, last, 2)
+
+
+def test_crashed_probes_are_told_of(run, store, monkeypatch):
+    monkeypatch.setenv("PASSPORT_STORE", store.path)
+    for nodes in [{"a": gpu("a")}] * 2 + [{"a": [crashed("g-a")], "b": [crashed("g-b")]}]:
+        publish(store, nodes)
+    out, err = run("compare")
+    assert {"2 devices compared: 2 failed.", "a g-a its probe failed no driver"} <= {
+        line.replace(" driver 1 → none", "") for line in squeezed(out)
+    }
+    assert "Passed over" not in err
+
+    publish(store, {"a": gpu("a", "busy", "busy")})  # which clears nothing
+    err = run("drift")[1]
+    assert "The newest probe of g-a, g-b failed: no driver" in err and "Nothing is wrong" not in err
+    for command in ("fastest", "show"):
+        assert "The newest probe of g-a" in run(command)[1], command
+
+
+def test_a_slowdown_of_some_cells_is_not_diluted(run, store, monkeypatch):
+    changes = {
+        "large": lambda size, threads: 3 if threads > 1 and size >= 2**18 else 1,
+        "threads": lambda size, threads: 2 if threads > 1 else 0.25,
+        "small": lambda size, threads: 2 if size < 2**22 else 1,
+        "noisy": lambda size, threads: 100 if (size, threads) in ((2**18, 16), (2**10, 1)) else 1,
+    }
+    cells = [(size, threads) for size in SIZES for threads in (1, 16)]
+    monkeypatch.setenv("PASSPORT_STORE", store.path)
+    for power in (0, 1):
+        reports = [
+            report(name, *(measured(s * 1e-8 / t * by(s, t) ** power, size=s, threads=t) for s, t in cells))
+            for name, by in changes.items()
+        ]
+        publish(store, {"a": reports})
+    expected = pytest.approx({"large": 3, "threads": 2, "small": 2, "noisy": 1})
+    ids = store.sweep_ids()[::-1]
+    assert {r["device_id"]: r["ratio"] for r in rows(run, "compare")} == expected
+    assert {r["device_id"]: r["ratio"] for r in rows(run, "show", "a", "--diff", *ids)} == expected
+    assert {r["device_id"]: r["slowness"] for r in rows(run, "show", "a", "--history")} == expected
 
 
 def test_sweeps_are_listed_newest_first(run, ids, monkeypatch):

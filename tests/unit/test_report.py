@@ -21,8 +21,9 @@ from passport.report.page import render
 from passport.report.server import Server
 from tests import report_fleets
 from tests.passports import measured, record_bench, report
-from tests.report_fleets import NASTY, cpu, publish
+from tests.report_fleets import NASTY, cpu, crashed, gpu, publish
 from tests.servers import need
+from tests.terminal import run as run
 
 PATIENCE_MS = 40_000
 expect.set_options(timeout=PATIENCE_MS)
@@ -138,6 +139,16 @@ def test_an_address_that_no_longer_fits(page):
     go(page, "device=gone&class=nothing&sort=-nothing&bench=%")
     assert "no device named gone" in page.inner_text("#device-section") and page.is_hidden("#history")
     assert page.input_value("#class") == "fft" and len(listed(page)) == 7
+    assert "a class named nothing, so this page shows fft" in page.text_content("#warnings")
+    assert "no bench named %" in page.text_content("#warnings")
+
+
+def test_an_address_takes_names_as_the_commands_do(page):
+    for choices in ("class=SCAN&device=BIG/c&sort=-FFT", "class=prefix-sum&device=big&sort=-fft"):
+        go(page, choices)
+        assert view(page)[1:3] == ("scan", "big/cpu") and listed(page)[0] == "GPU-a"
+    go(page, "device=gpu-")
+    assert "gpu- fits 2 devices" in page.text_content("#device-about")
 
 
 def test_names_stay_text(page):
@@ -298,9 +309,11 @@ def test_a_phone(page):
 
 
 @pytest.mark.slow
-def test_a_fleet_wide_slowdown_is_one_line(browser, store):
+def test_a_fleet_wide_slowdown_is_one_line(browser, store, run):
     report_fleets.slowed_together(store)
     assert store.rows("SELECT count(*) FROM drift WHERE kind = 'fleet'")[1] == [(2240,)]
+    summary, _ = run("drift", "--store", store.path, code=3)[0].splitlines()
+    assert summary.startswith("280 devices on 10 nodes slowed with the fleet, in 8 classes, typically 1.5×")
     with tab(browser, written(store)) as page:
         assert page.locator("#attention > *").count() == 1
         assert "280 GPUs on 10 nodes slowed with the fleet, typically by 1.5×" in page.text_content(
@@ -372,6 +385,11 @@ def test_stale_and_recovery_from_an_empty_store_on(browser, store):
             poll_until(page, "#status", "No sweep yetLive")
             assert "passport sweep" in page.inner_text("main") and page.locator(".chart:visible").count() == 0
 
+            for digest in ("aa", "bb"):
+                record_bench(store, {"only": 1.0}, arguments_hash=digest)
+            poll_until(page, "#bench", "work.step(float32[8]), arguments bb")
+            assert page.is_visible("#benches")
+
             publish(store, {"only": [cpu("only/cpu", 2)]})
             poll_until(page, "#status", "Last sweep")
             assert rows(page, "devices")[0].endswith("4.77 GB/s 210 ms 2.5 GB/s 400 ms")
@@ -393,15 +411,28 @@ def test_stale_and_recovery_from_an_empty_store_on(browser, store):
 
 @pytest.mark.slow
 def test_an_old_store_says_so_and_a_file_ages(browser, store):
-    publish(store, {"a": [cpu("a/cpu", 2)]}, days_ago=20.5)
+    node, ids = "raycluster-prod-gpu-group-worker-4xk2p", [f"GPU-0123456789ab-{i}" for i in range(2)]
+    publish(store, {node: [*map(gpu, ids)]}, days_ago=20.5)
     publish(store, {}, panel="roll call")
-    publish(store, {"b": [report("b/cpu", measured("failed"))]})  # it measured nothing
+    publish(store, {node: [crashed(ids[0])], "b": [report("b/cpu", measured("failed"))]})
     with tab(browser, written(store)) as page:
         day = f"{datetime.now(UTC) - timedelta(days=20.5):%Y-%m-%d}"
-        assert f"The last sweep was 20 days ago, on {day}" in page.text_content("#warnings")
+        assert f"The last sweep with results was 20 days ago, on {day}" in page.text_content("#warnings")
         assert "No probe has measured 1 device yet" in page.text_content("#attention")
+        assert "probe failed: no driver" in page.text_content("#attention")
+        assert "its newest probe failed" in page.text_content("#devices")
+        assert "2 probes failed" in page.text_content("#summary")
+        assert page.text_content("#passport [data-key=status] dd") == "failed"
+        names = page.locator("#devices .device")
+        assert len(set(names.all_text_contents())) == 3
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert names.evaluate_all("names => names.every(name => name.scrollWidth <= name.clientWidth)")
         page.clock.fast_forward(3 * 86400 * 1000)
-        assert page.text_content("#status") == "Last sweep 23 days agoFile written 3 days ago"
+        assert (
+            page.text_content("#status")
+            == "Last sweep 3 days ago measured nothingLast results 23 days agoFile written 3 days ago"
+        )
 
 
 def test_what_follows_from_the_clock_is_served_anew(mixed, monkeypatch):

@@ -6,7 +6,8 @@ WITH dated AS (
     FROM latest_benches
 )
 SELECT
-    bench, function, arguments, threads, device_id, node, device_kind, device_model, instance_type, status, reason,
+    bench, function, arguments, left(arguments_hash, 8) AS hash, threads,
+    device_id, node, device_kind, device_model, instance_type, status, reason,
     latency_s, round_trip_s, shared, slowdown, floor(epoch(measured_at))::BIGINT AS at
 FROM dated
 QUALIFY dense_rank() OVER (ORDER BY newest_at DESC, bench) <= $1
