@@ -18,7 +18,7 @@ test: dev
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/two_nodes tests/gpu
 
 # The longest files of unit tests run apart, on whichever core is free first.
-APART := tests/unit/test_drift.py tests/unit/test_kernels.py
+APART := tests/unit/test_drift.py tests/unit/test_kernels.py tests/unit/test_report.py
 
 test-unit:
 	$(BIN)/python -m pytest -q -m '$(MARKS)' tests/unit $(addprefix --ignore ,$(APART))

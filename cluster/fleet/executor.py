@@ -177,7 +177,7 @@ class Fleet(Executor):
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest 100,000 runs of tasks as a timeline, which https://ui.perfetto.dev opens."""
-        if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        if not isinstance(path, str | os.PathLike) or not os.path.basename(path):
             raise UsageError(f"trace takes the path of the file to write, not {path!r}")
         spans = self._dispatcher.read(self._dispatcher.parts.history.timeline.snapshot)
         write_file(Path(path).expanduser(), timeline.to_json(spans))

@@ -100,7 +100,7 @@ class CpuLane:
         if args is None:
             return kwargs
         clock, batch = time.perf_counter, progress.batch
-        call, start = batch.calls[index], clock()
+        call, start, has_begun = batch.calls[index], clock(), False
         try:
             if call[3]:
                 try:
@@ -110,7 +110,7 @@ class CpuLane:
                 fetch_s += clock() - start
             # The function is loaded last. Unpickling an argument may bring an older copy of a user's class.
             function, state = self._load(call[0], batch)
-            start = clock()
+            start, has_begun = clock(), True
             value = self._call(function, (*state, *args), kwargs, call)
             compute_s = clock() - start
             if is_scalar(value):
@@ -118,7 +118,7 @@ class CpuLane:
             outcome, payload, size_bytes = self._deliver(value, progress, index)
             return outcome, payload, compute_s, fetch_s + clock() - start, size_bytes, start - fetch_s
         except BaseException as error:  # SystemExit too: it is the task's, not the lane's
-            compute_s = clock() - start
+            compute_s = (clock() - start) * has_begun
             outcome, failure, *_ = self._failed(error, compute_s, call)
             return outcome, failure, compute_s, fetch_s + compute_s, 0, start - fetch_s
 

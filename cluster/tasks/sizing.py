@@ -72,7 +72,8 @@ def identify(function: Callable[..., Any]) -> tuple[str, str]:
     named = function if hasattr(function, "__qualname__") else type(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     name = getattr(function, "__name__", None) if isinstance(function, np.ufunc) else named.__qualname__
-    return f"{getattr(named, '__module__', None) or 'builtins'}.{name}", hash_code(code) if code else ""
+    name = f"{getattr(named, '__module__', None) or 'builtins'}.{name}"
+    return name.encode(errors="backslashreplace").decode(), hash_code(code) if code else ""  # for Arrow
 
 
 def _decorated_by(wrapper: Any) -> Any:

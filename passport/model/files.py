@@ -25,16 +25,20 @@ def read_text(path: Path) -> str:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Whole or not at all."""
-    # A device, such as /dev/stdout, cannot be replaced.
-    draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}")
+    """Whole or not at all, also with several writers. A file keeps its mode, and a link its target."""
     try:
-        draft.write_bytes(data)
-        if draft != path:
-            draft.replace(path)
+        if path.exists() and not path.is_file():  # a device, such as /dev/stdout, cannot be replaced
+            path.write_bytes(data)
+            return
+        target = path.resolve()
+        draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+        try:
+            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
-        if draft != path and draft.exists():
-            draft.unlink()
         raise PassportError(f"cannot write {path}: {error.strerror}") from error
 
 

@@ -22,7 +22,13 @@ STAND_IN = {"PYTHONPATH": str(ROOT / "tests/plugins/nvml")}
 
 @pytest.mark.parametrize(
     "environment",
-    [{}, {"CUDA_VISIBLE_DEVICES": " 0, 1, 2", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}],
+    [
+        {},
+        pytest.param(
+            {"CUDA_VISIBLE_DEVICES": " 0, 1, 2", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
+            marks=pytest.mark.slow,
+        ),
+    ],
     ids=["plain", "spaces, and Ray hides no GPU"],
 )
 def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):

@@ -77,11 +77,12 @@ def on_old(action):
     return work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "status", "words"),
     [
         (lambda x: time.sleep(600), "timeout", "a run took over 1 s"),
-        pytest.param(lambda x: 1 / 0, "failed", "ZeroDivisionError", marks=pytest.mark.slow),
+        (lambda x: 1 / 0, "failed", "ZeroDivisionError"),
     ],
 )
 def test_a_fault_costs_only_its_row(unlike, swept, action, status, words):
@@ -107,7 +108,7 @@ def test_a_slowdown_is_confirmed_at_once_even_with_no_sweep(unlike, store, tmp_p
     def nap(seconds):
         time.sleep(seconds)
 
-    for seconds in (0.1, 0.4):
+    for seconds in (0.02, 0.08):
         (tmp_path / "seconds").write_text(str(seconds))
         (row,) = passport.bench(nap, nodes="new", store=store).to_pylist()
     assert row["slowdown"] > 2 and len(store.sql("FROM benches")) == 3

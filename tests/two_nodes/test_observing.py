@@ -125,6 +125,14 @@ class TestOneFleet:
         assert fleet.submit(unsent, (n for n in "")).exception()
         assert totals(fleet, "unsent") == {"tasks": 1, "failed": 1}
 
+    def test_a_failed_setup_is_no_computing_and_any_name_can_be_shown(self, fleet):
+        def never(state):
+            pass
+
+        never.__qualname__ = "odd\udcff"
+        assert fleet.submit(passport.task(setup=lambda device: time.sleep(0.1) / 0)(never)).exception()
+        assert [row["compute_s"] for row in fleet.summary().to_pylist() if "odd" in row["function"]] == [0]
+
     def test_progress(self, fleet, capsys):
         assert list(fleet.map(abs, range(50))) and not capsys.readouterr().err
         for run, last in (
@@ -141,7 +149,12 @@ class TestOneFleet:
         assert "/3" in capsys.readouterr().err
 
     def test_bad_paths_are_named(self, fleet, tmp_path):
-        for path, cause in ((tmp_path / "no/t.json", "No such file"), (tmp_path, "directory"), (3, "not 3")):
+        for path, cause in (
+            (tmp_path / "no/t.json", "No such file"),
+            (tmp_path, "directory"),
+            (3, "not 3"),
+            (f"{tmp_path}/new/", "new/"),
+        ):
             with pytest.raises(passport.PassportError, match=cause):
                 fleet.trace(path)
 

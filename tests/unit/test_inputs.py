@@ -1,8 +1,11 @@
 """Sizes, durations and panel files, as people type and save them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from passport import PassportError
+from passport.model.files import write_file
 from passport.model.panel import load_panel
 from passport.model.units import parse_duration, parse_size
 from tests.clusters import ROOT
@@ -59,3 +62,16 @@ def test_a_panel_may_name_an_op_for_its_class(tmp_path):
     (tmp_path / "p.toml").write_text('[[probe]]\nclass = "gemv"\nsizes = [64]')
     (problem,) = load_panel(tmp_path / "p.toml").probes[0].problems()
     assert (problem.kernel_class, problem.op) == ("dense_linear", "gemv")
+
+
+def test_a_written_file_keeps_its_mode_and_links_and_is_whole_under_many_writers(tmp_path):
+    (tmp_path / "file").touch(0o600)
+    (link := tmp_path / "link").symlink_to("file")
+
+    def write(number):
+        write_file(link, bytes([number]) * 2**20)
+        return len(link.read_bytes())
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(write, range(40))) == {2**20}
+    assert link.is_symlink() and link.stat().st_mode & 0o777 == 0o600 and len(list(tmp_path.iterdir())) == 2

@@ -118,6 +118,7 @@ def test_summaries_and_pruning(server, cli, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_only_an_abandoned_sweep_is_published_by_another(server, monkeypatch):
     store = Store("s3://fleet/leases")
     first = Registry(store)
