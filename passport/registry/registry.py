@@ -161,16 +161,26 @@ class Registry:
         """Keep what a Fleet learned of its functions."""
         self.settle()
         self._append(task_runs=rows)
-        if len(Listing.take(self.store.folder).tail("task_runs")) > 64:
+        if self._is_long("task_runs"):
             self.judge()
 
     def record_bench(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Keep one bench's results. Returns those that were slow, as in queries/slow_benches.sql."""
         self.settle()
         self._append(benches=rows)
-        at = self._latest
-        self.judge()
-        return [row for row in self.store.named_records("slow_benches") if row["last_at"] == at]
+        at, slow = self._latest, self.store.named_records("slow_benches")
+        # Judging is slow, and mostly there is no finding to begin or to end.
+        if (
+            slow
+            or self.store.rows("FROM drift WHERE active AND kind = 'bench'")[1]
+            or self._is_long("benches")
+        ):
+            self.judge()
+        return [row for row in slow if row["last_at"] == at]
+
+    def _is_long(self, log: str) -> bool:
+        """Judging then adds its files to the summary."""
+        return len(Listing.take(self.store.folder).tail(log)) > 64
 
     def now(self) -> datetime:
         """Never earlier than anything stored, so a clock set back cannot reorder history."""

@@ -23,6 +23,11 @@ def test_a_function_that_is_slow_twice_is_a_finding_and_leaves_the_device_health
     assert [row["alarm"] for row in store.named_records("attention", [False])] == [False]
     assert column(store, "SELECT slowdown FROM latest_benches") == [1.2, 3.0]
 
+    record_bench(store, {"a": 1.1})
+    assert column(store, ACTIVE) == []
+    for _ in range(2):
+        record_bench(store, {"a": 3.0})
+    assert len(column(store, ACTIVE)) == 1
     Registry(store).act("accept", "a")
     assert column(store, ACTIVE) == []
     assert record_bench(store, {"a": 3.0}) == []
@@ -37,6 +42,7 @@ def test_a_released_store_takes_benches_with_or_without_its_summary(tmp_path, mo
     for due, seconds in ((False, 1.0), (True, 2.0), (False, 3.0)):
         monkeypatch.setattr(summary, "is_due", lambda database, due=due: due)
         record_bench(store, {"a": seconds})
+        Registry(store).judge()
     names = "benches", "latest_benches"
     summed = views(store, names)
     assert sorted(row["latency_s"] for row in summed["benches"]) == [1.0, 2.0, 3.0]
