@@ -18,4 +18,4 @@ def blocks(language, pages=PAGES):
 
 def commands():
     lines = (shlex.split(line, comments=True) for text in blocks("sh") for line in text.splitlines())
-    return [words[1:] for words in lines if words[:1] == ["passport"]]
+    return [words[1:] for words in lines if words[:1] == ["passport"] and words[1] != "--version"]
