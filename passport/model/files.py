@@ -1,6 +1,7 @@
 """Reading and writing the files that people name, with errors that name the file and the place."""
 
 import os
+import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ def write_file(path: Path, data: bytes) -> None:
         try:
             draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
             draft.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, draft)  # the umask took some of it
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Sizes, durations and panel files, as people type and save them."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,6 +66,13 @@ def test_a_panel_may_name_an_op_for_its_class(tmp_path):
 
 
 def test_a_written_file_keeps_its_mode_and_links_and_is_whole_under_many_writers(tmp_path):
+    (shared := tmp_path / "shared/file").parent.mkdir()
+    shared.touch()
+    shared.chmod(0o666)  # more than the umask gives
+    write_file(shared, b"")
+    assert shared.stat().st_mode & 0o777 == 0o666
+    shutil.rmtree(shared.parent)
+
     (tmp_path / "file").touch(0o600)
     (link := tmp_path / "link").symlink_to("file")
 
