@@ -22,8 +22,8 @@ from passport.cluster.runtime.remote import Remote
 from passport.cluster.runtime.runtime_env import Environment
 from passport.cost import Work
 from passport.model.bench_table import bench_table
-from passport.model.errors import PassportError, PlacementError, unknown
-from passport.model.nodes import find_device, name_apart
+from passport.model.errors import PassportError, PlacementError
+from passport.model.nodes import find_device, name_apart, select_nodes
 from passport.model.prices import PriceList
 from passport.model.records import DeviceReport
 from passport.placement.fit import misfit, no_fit_message
@@ -86,13 +86,10 @@ def _trials(registry: Remote, work: Work, names: list[str]) -> list[Trial]:
     alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
     answers, errors = ask_nodes("describe", {id_: (node,) for id_, node in alive.items()}, _DESCRIBE_S)
     nodes = name_apart(node for node, _ in answers.values())
-    for name in names:
-        if not any(name in node.aliases for node in nodes):
-            raise unknown("node", name, (node.name for node in nodes))
+    chosen = select_nodes(nodes, names)
     for id_, error in errors.items() if not names else ():
         log.warning("%s (Ray node %.8s) is left out: %s", alive[id_]["NodeManagerHostname"], id_, error)
     stored, trials, reasons = load_profiles(registry), [], {}
-    chosen = [node for node in nodes if not names or node.aliases.intersection(names)]
     if work.forced not in (None, "cpu", "gpu"):
         everyone = (profile for node in nodes for profile in live_profiles(node, stored))
         work = work._replace(forced=find_device(str(work.forced), everyone).device_id)

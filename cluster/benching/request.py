@@ -15,6 +15,7 @@ from passport.cluster.tasks.sizing import identify
 from passport.cluster.tasks.task import Task
 from passport.model.bench_table import GROUPINGS
 from passport.model.errors import UsageError, unknown
+from passport.model.names import listed
 from passport.model.prices import PriceList, load_prices
 
 TOLERANCE = 1e-3
@@ -45,7 +46,7 @@ class Request(NamedTuple):
         timeout_s: float | None,
         tolerance: float,
     ) -> Self:
-        task, kinds = _task_for(fn, [str(kind).lower() for kind in _listed(devices)])
+        task, kinds = _task_for(fn, [str(kind).lower() for kind in listed(devices)])
         timeout_s = (task if timeout_s is None else task.options(timeout=timeout_s)).timeout or _TIMEOUT_S
         if (by := str(by).replace("-", "_")) not in GROUPINGS:
             raise unknown("grouping", by, GROUPINGS)
@@ -54,11 +55,7 @@ class Request(NamedTuple):
         _check_call(task, args, kwargs)
         dollars = None if prices is None else load_prices(prices)
         values = [*map(_value, args)], {name: _value(each) for name, each in kwargs.items()}
-        return cls(task, *values, kinds, _listed(nodes), by, dollars, timeout_s, tolerance)
-
-
-def _listed(names: Iterable[str] | str) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+        return cls(task, *values, kinds, listed(nodes), by, dollars, timeout_s, tolerance)
 
 
 def _value(argument: Any) -> Any:

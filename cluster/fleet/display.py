@@ -6,7 +6,7 @@ from collections.abc import Collection
 from passport.cluster.fleet.dispatcher import Dispatcher
 from passport.cluster.fleet.summary import Row
 from passport.model.html_table import html_table
-from passport.model.units import format_seconds
+from passport.model.units import counted, format_seconds
 from passport.placement.view import DeviceStatus
 
 
@@ -19,7 +19,7 @@ def headline(dispatcher: Dispatcher) -> str:
         (sum(profile.device_kind == "gpu" for profile in profiles), "GPU"),
         (dispatcher.parts.history.tasks, "task"),
     )
-    text = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
+    text = ", ".join(counted(count, noun) for count, noun in counts)
     return f"{text} done{', shut down' * dispatcher.stopped.is_set()}"
 
 

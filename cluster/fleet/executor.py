@@ -31,6 +31,7 @@ from passport.cluster.runtime.remote import Remote, fetch
 from passport.cluster.runtime.runtime_env import Environment
 from passport.model.errors import ClusterError, UsageError, unknown
 from passport.model.files import write_file
+from passport.model.names import listed
 from passport.model.nodes import Node
 from passport.placement import Policy
 from passport.placement.explain import Verdict
@@ -68,7 +69,7 @@ class Fleet(Executor):
         store: StorePath = None,
         address: str | None = None,
     ) -> None:
-        chosen, excluded = find_policy(policy), [exclude] if isinstance(exclude, str) else list(exclude)
+        chosen, excluded = find_policy(policy), listed(exclude)
         for name, value in (("max_cpus", max_cpus), ("idle_s", idle_s)):
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise UsageError(f"{name} must be a number from 0, not {value!r}")

@@ -30,8 +30,9 @@ from passport.cluster.runtime.remote import (
 )
 from passport.cluster.runtime.reservations import release_named
 from passport.kernels.catalogue import unmeasured
-from passport.model.errors import ClusterError, PassportError, StoreError, unknown
-from passport.model.nodes import Node, name_apart
+from passport.model.errors import ClusterError, PassportError, StoreError
+from passport.model.names import listed
+from passport.model.nodes import Node, name_apart, select_nodes
 from passport.model.outcome import Outcome, troubles_of
 from passport.model.panel import MAX_AGE_S, Panel, choose_panel, load_panel
 from passport.model.records import DeviceReport, Passport, Status, SweepResult, Trouble
@@ -67,10 +68,10 @@ def sweep(
     that is degraded, or on which every cell was disturbed. `stale` leaves out the devices whose passport
     still stands. `soak_s` then loads all of each node's devices at once, for so long.
     """
-    chosen = choose_panel(panel, _listed(classes), deadline_s, soak_s)
+    chosen = choose_panel(panel, listed(classes), deadline_s, soak_s)
     connect(address)
     with head(store) as registry:
-        return run_sweep(registry, chosen, _listed(nodes), progress, max_age_s if stale else None)
+        return run_sweep(registry, chosen, listed(nodes), progress, max_age_s if stale else None)
 
 
 def run_sweep(
@@ -85,7 +86,7 @@ def run_sweep(
         run = _Sweep(registry, panel, progress, stack)
         registry.send("warm_up")
         nodes, silent = run.describe(will_probe_all=not names and max_age_s is None)
-        nodes = run.select(nodes, names) if names else nodes
+        nodes = select_nodes(nodes, names)
         spared = (
             ()
             if max_age_s is None
@@ -125,10 +126,6 @@ def sweep_links(registry: Remote, nodes: list[Node]) -> SweepResult:
     """Measure the network between these nodes and those without devices. No device is measured."""
     with ExitStack() as stack:
         return _Sweep(registry, load_panel("quick"), None, stack).measure_links_alone(nodes)
-
-
-def _listed(names: Iterable[str] | str) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _trouble(node: str, report: DeviceReport) -> Trouble | None:
@@ -292,12 +289,6 @@ class _Sweep:
         ]
         self._described = list(name_apart(nodes.values(), strangers))
         return [*self._described, *strangers], silent
-
-    def select(self, nodes: list[Node], names: list[str]) -> list[Node]:
-        for name in names:
-            if not any(name in node.aliases for node in nodes):
-                raise unknown("node", name, (node.name for node in nodes))
-        return [node for node in nodes if node.aliases.intersection(names)]
 
     def _probe(self, nodes: list[Node], spared: Collection[str]) -> None:
         left_s = self._end - time.monotonic()

@@ -20,6 +20,7 @@ from passport.cluster.tasks.values import pack
 from passport.cost import Work
 from passport.model.classes import find_class, find_dtype
 from passport.model.errors import UsageError, unknown
+from passport.model.names import listed
 
 ARRAYS = ("cupy", "torch", "numpy")
 DEFAULT_RETRIES = 3
@@ -81,7 +82,7 @@ class Task:
         setup: Callable[[str], Any] | None = None,
         arrays: str = "cupy",
     ) -> None:
-        kinds = [devices] if isinstance(devices, str) else list(devices)
+        kinds = listed(devices)
         for kind in kinds or [None]:  # type: ignore[list-item]
             if kind not in ("cpu", "gpu"):
                 raise unknown("kind of device", kind, ("cpu", "gpu"))

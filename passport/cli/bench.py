@@ -10,6 +10,7 @@ from passport.cli.options import (
     AddressOption,
     Format,
     FormatOption,
+    NodesOption,
     StoreOption,
     note,
     stdout_kept_for_rows,
@@ -36,9 +37,7 @@ def bench(
             metavar="cpu|gpu", help="Repeatable. Default: a task's own devices; CPUs for a plain function."
         ),
     ] = None,
-    node: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this node. Repeatable.")
-    ] = None,
+    node: NodesOption = None,
     by: Annotated[
         str, typer.Option(metavar="device|instance-type", help="What a row stands for.")
     ] = "device",

@@ -12,6 +12,7 @@ from passport.cli.options import (
     DtypeOption,
     Format,
     FormatOption,
+    SizeOption,
     StoreOption,
     note,
     reading,
@@ -35,10 +36,7 @@ _GRAPH_COLUMNS = ("onward_s", "tail_s", "slack_s")
 
 def explain(
     kernel_class: Annotated[str, typer.Argument(metavar="CLASS", help=CLASS_HELP)],
-    size: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the class's reference size."),
-    ] = None,
+    size: SizeOption = None,
     shape: Annotated[
         str | None, typer.Option(metavar="MxKxN", help="For a matrix product, in place of --size.")
     ] = None,

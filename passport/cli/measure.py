@@ -12,6 +12,7 @@ from passport.cli.options import (
     AskOption,
     Format,
     FormatOption,
+    NodesOption,
     StoreOption,
     cluster_head,
     note,
@@ -35,9 +36,7 @@ def sweep(
         str | None,
         typer.Option(metavar="NAME|FILE", help="quick, standard (the default), full, or a TOML file."),
     ] = None,
-    node: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this node. Repeatable.")
-    ] = None,
+    node: NodesOption = None,
     classes: Annotated[
         list[str] | None,
         typer.Option(

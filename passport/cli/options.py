@@ -41,6 +41,11 @@ AskOption = Annotated[
     ),
 ]
 FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print rows.")]
+SizeOption = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the class's reference size."),
+]
+NodesOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this node. Repeatable.")]
 DtypeOption = Annotated[
     str, typer.Option("--dtype", metavar="T", help="float32, float64, float16, bfloat16 or tf32.")
 ]

@@ -13,6 +13,7 @@ from passport.cli.options import (
     DtypeOption,
     Format,
     FormatOption,
+    SizeOption,
     StoreOption,
     note,
     reading,
@@ -41,10 +42,7 @@ def fastest(
     kernel_class: Annotated[
         str | None, typer.Argument(metavar="CLASS", help=f"{CLASS_HELP} Default: all.")
     ] = None,
-    size: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="Such as 4096, 1e6 or 2^20. Default: the class's reference size."),
-    ] = None,
+    size: SizeOption = None,
     dtype: DtypeOption = "float32",
     store: StoreOption = None,
     address: AskOption = None,

@@ -1,10 +1,10 @@
 """Live nodes, and how those that share a name are told apart."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
-from passport.model.errors import match_id
+from passport.model.errors import match_id, unknown
 from passport.model.records import Device, DeviceReport, Passport, Record
 
 SUFFIX_MARK = "~"
@@ -89,6 +89,14 @@ def name_apart(nodes: Iterable[Node], beside: Iterable[Node] = ()) -> list[Node]
         return node.model_copy(update={"name": node.name + suffix * namesake, "devices": devices})
 
     return [rename(node) for node in nodes]
+
+
+def select_nodes(nodes: list[Node], names: Collection[str]) -> list[Node]:
+    """Those that go by one of the names. With no names, all."""
+    for name in names:
+        if not any(name in node.aliases for node in nodes):
+            raise unknown("node", name, (node.name for node in nodes))
+    return [node for node in nodes if not names or node.aliases.intersection(names)]
 
 
 class Named(Protocol):
