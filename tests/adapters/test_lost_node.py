@@ -1,4 +1,4 @@
-"""One node dies under all of these at once."""
+"""A node dies in the middle of each kind of work."""
 
 import os
 import time
@@ -13,57 +13,57 @@ import ray
 import passport
 from tests.clusters import eventually
 
+ROWS = 1000
 
+
+def on_joblib(fleet, step):
+    passport.adapters.joblib.register()
+    with joblib.parallel_config(backend="passport", fleet=fleet):
+        return joblib.Parallel()(joblib.delayed(step)(n) for n in range(ROWS))
+
+
+def on_dask(fleet, step):
+    arrays = [dask.delayed(step)(dask.delayed(np.full)(13_000, n)) for n in range(ROWS)]
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        return dask.delayed(lambda *a: [x[0] for x in a])(*arrays).compute(
+            scheduler=passport.adapters.dask.scheduler(fleet)
+        )
+
+
+def on_list(fleet, step):
+    return fleet.map_batches(lambda rows: [step(n) for n in rows], range(ROWS))
+
+
+def on_dataset(fleet, step):
+    def widen(batch):
+        return {"id": [step(n) for n in batch["data"]], "wide": np.ones((len(batch["data"]), 15_000))}
+
+    blocks = fleet.map_batches(widen, ray.data.from_numpy(np.arange(ROWS))).iter_batches()
+    return [n for block in blocks for n in block["id"].tolist()]
+
+
+# One kind at a time: among several, the planner may rightly keep one of them off the doomed node.
 @pytest.mark.slow
-@pytest.mark.timeout(480)
-def test_work_on_a_node_that_dies_is_redone(swept, doomed, tmp_path):
-    def step(name, value):
+@pytest.mark.parametrize("work", [on_joblib, on_dask, on_list, on_dataset])
+def test_work_on_a_node_that_dies_is_redone(work, swept, doomed, tmp_path):
+    runs, dead = tmp_path / "runs", tmp_path / "dead"
+
+    def step(value):
         """Slow until the node has died."""
         if os.environ["PASSPORT_NODE_NAME"] == "doomed":
-            with (tmp_path / name).open("a") as runs:
-                runs.write("x")
-        time.sleep(0.001 if (tmp_path / "dead").exists() else 0.05)
+            with runs.open("a") as file:
+                file.write("x")
+        time.sleep(0.001 if dead.exists() else 0.2)
         return value
 
-    def on_joblib():
-        with joblib.parallel_config(backend="passport", fleet=fleet):
-            return joblib.Parallel()(joblib.delayed(step)("joblib", n) for n in range(1000))
-
-    def on_dask():
-        arrays = [dask.delayed(step)("dask", dask.delayed(np.full)(13_000, n)) for n in range(1000)]
-        with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-            return dask.delayed(lambda *a: [x[0] for x in a])(*arrays).compute(
-                scheduler=passport.adapters.dask.scheduler(fleet)
-            )
-
-    def on_dataset():
-        def widen(batch):
-            return {
-                "id": [step("dataset", n) for n in batch["id"]],
-                "wide": np.ones((len(batch["id"]), 15_000)),
-            }
-
-        return fleet.map_batches(widen, data).select_columns("id").take_batch(1001)["id"].tolist()
-
-    works = {
-        "joblib": on_joblib,
-        "dask": on_dask,
-        "list": lambda: fleet.map_batches(lambda rows: [step("list", n) for n in rows], range(1000)),
-        "dataset": on_dataset,
-    }
-    passport.adapters.joblib.register()
-    data = ray.data.from_numpy(np.arange(1000)).rename_columns({"data": "id"}).materialize()
-    with passport.Fleet() as fleet, ThreadPoolExecutor(len(works)) as threads:
-        results = {name: threads.submit(work) for name, work in works.items()}
+    runs.touch()
+    with passport.Fleet() as fleet, ThreadPoolExecutor() as threads:
+        result = threads.submit(work, fleet, step)
         try:
-            eventually(
-                lambda: all(
-                    (tmp_path / name).exists() and (tmp_path / name).stat().st_size > 2 for name in works
-                ),
-                120,
-            )
+            eventually(lambda: result.done() or runs.stat().st_size > 4, 120)
+            was_under_way = not result.done()
         finally:
             doomed.kill()
-            (tmp_path / "dead").touch()
-        for name, result in results.items():
-            assert result.result(300) == list(range(1000)), name
+            dead.touch()
+        assert result.result() == list(range(ROWS))
+        assert was_under_way
