@@ -7,7 +7,7 @@ function drawBenches({fleet, ids, bench, device: selected}) {
   $("benches-section").hidden = !bench;
   if (!bench) return;
   // Unlike arguments can read the same, as two arrays of one shape do.
-  const titleOf = b => `${b.function}(${b.arguments ?? ""})${b.threads > 1 ? `, ${b.threads} threads` : ""}`;
+  const titleOf = b => `${b.function}(${b.arguments ?? ""})${b.threads > 1 ? `, ${b.threads} threads` : ""}${b.code ? `, code ${b.code}` : ""}`;
   const firsts = [...fleet.byBench.values()].map(([first]) => first), alike = Map.groupBy(firsts, titleOf);
   fillChoice("bench", firsts.map(b => (
     [b.bench, titleOf(b) + (alike.get(titleOf(b)).length > 1 ? `, arguments ${b.hash}, ${when(b.at)}` : "")]

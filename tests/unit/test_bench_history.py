@@ -37,6 +37,15 @@ def test_a_function_that_is_slow_twice_is_a_finding_and_leaves_the_device_health
     assert column(store, "SELECT latency_s FROM latest_benches") == [30.0, 300.0]
 
 
+def test_one_lambda_does_not_replace_another(store):
+    for seconds, code, revision in ((1.0, "f", "r1"), (2.0, "g", "r2"), (3.0, "g", "r3")):
+        record_bench(store, {"a": seconds}, function="work.<lambda>", code_hash=code, revision=revision)
+    assert column(store, "SELECT latency_s FROM latest_benches") == [1.0, 3.0]
+    shown = store.named_records("report_benches", [10])
+    assert [(row["code"], row["latency_s"]) for row in shown] == [("g", 3.0), ("f", 1.0)]
+    assert shown[0]["bench"] != shown[1]["bench"]
+
+
 def test_a_released_store_takes_benches_with_or_without_its_summary(tmp_path, monkeypatch):
     store = Store(shutil.copytree(ROOT / "tests/stores/format-1/store", tmp_path / "store"))
     for due, seconds in ((False, 1.0), (True, 2.0), (False, 3.0)):
