@@ -34,6 +34,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device_id }} on {{ $labels.node }}: {{ $labels.kind }}."
+      - alert: PassportProbeFailed
+        expr: passport_probe_failed == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The newest probe of {{ $labels.device_id }} on {{ $labels.node }} failed. `passport drift` has the error."
       - alert: PassportStale
         expr: passport_age_seconds > 7 * 86400
         labels: {severity: info}

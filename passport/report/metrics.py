@@ -31,6 +31,7 @@ class Snapshot(NamedTuple):
     devices: list[dict[str, Any]]
     scores: list[tuple[str, str, float, float | None, str | None]]
     findings: list[tuple[str, str]]
+    failed_probes: list[dict[str, Any]]
 
     @classmethod
     def of(cls, store: Store) -> "Snapshot":
@@ -39,6 +40,7 @@ class Snapshot(NamedTuple):
                 records_of(database.run("FROM devices")),
                 database.run(named_query("scores")).fetchall(),
                 database.run("SELECT DISTINCT device_id, kind FROM drift WHERE active").fetchall(),
+                records_of(database.run(named_query("failed_probes"))),
             )
 
         return store.read(load)
@@ -68,6 +70,7 @@ class Snapshot(NamedTuple):
             "doubtful", "1 where a device's own result is in doubt.", *_LABELS[:2], "kernel_class", "doubt"
         )
         finding = family("finding", "1 for each kind of finding that stands.", *_LABELS[:2], "kind")
+        failed = family("probe_failed", "1 if a device's newest probe failed.", *_LABELS[:2])
         by_state = Counter(device["state"] for device in self.devices)
         for name in _STATES:
             counts.add_metric([name], by_state[name])
@@ -83,4 +86,7 @@ class Snapshot(NamedTuple):
         for id_, kind in self.findings:
             if id_ in listed:
                 finding.add_metric([id_, listed[id_]["node"], kind], 1)
-        yield from (counts, state, age, speed, doubtful, finding)
+        for id_ in (row["device_id"] for row in self.failed_probes):
+            if id_ in listed:
+                failed.add_metric([id_, listed[id_]["node"]], 1)
+        yield from (counts, state, age, speed, doubtful, finding, failed)

@@ -1,5 +1,6 @@
 """Drift on made-up passports, through the registry and a real store."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -20,6 +21,7 @@ from passport.model.records import Fingerprint
 from passport.placement.fit import misfit
 from passport.registry import Registry
 from passport.registry.passports import stale_devices
+from passport.report.metrics import Snapshot
 from tests.passports import column, measured, passport, record, report
 
 NOISE = np.exp(np.random.default_rng(0).normal(0, 0.01, 200))
@@ -308,6 +310,16 @@ def test_three_failed_probes_cost_a_device_its_rank_until_one_succeeds(store, cl
     sweeps(store, 1, a=gpu("g"), b=gpu("h", 2))
     assert (states(store), findings(store)) == (["healthy", "healthy"], [])
     assert column(store, "SELECT device_id FROM fastest") == ["g"]
+
+
+def test_the_metrics_tell_of_a_failed_probe_until_one_succeeds(store):
+    marked = []
+    for status in ("ok", "failed", "busy", "ok"):
+        sweeps(store, 1, a=gpu("g") if status == "ok" else gpu("g", status), b=gpu("h"))
+        marked.append(
+            re.findall(r'passport_probe_failed\{device_id="(\w)"', Snapshot.of(store).text().decode())
+        )
+    assert marked == [[], ["g"], ["g"], []]
 
 
 def test_a_probe_that_measured_some_cells_is_no_failure(store):
