@@ -2,31 +2,33 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
-from passport.cluster.benching.node_bench import NodeBench, Plan, Trial
+from passport.cluster.benching.node_bench import NodeBench, Plan, Trial, start_cpu_timer
 from passport.cluster.benching.request import TOLERANCE, Request
 from passport.cluster.benching.subject import subject_of
 from passport.cluster.benching.voting import mark_disagreements
 from passport.cluster.nodes.describe import offers_devices
 from passport.cluster.nodes.head import StorePath, head
 from passport.cluster.nodes.inspector import ask_nodes
-from passport.cluster.nodes.profiles import live_profiles, load_profiles
+from passport.cluster.nodes.profiles import live_profiles
 from passport.cluster.runtime.connect import connect, live_nodes, own_node
-from passport.cluster.runtime.remote import Remote
+from passport.cluster.runtime.remote import Remote, fetch
 from passport.cluster.runtime.runtime_env import Environment
-from passport.cost import Work
-from passport.model.bench_table import bench_table
+from passport.cost import profiles_of
+from passport.model.bench_table import BenchTable, bench_table
 from passport.model.errors import PassportError, PlacementError
 from passport.model.nodes import find_device, name_apart, select_nodes
 from passport.model.prices import PriceList
 from passport.model.records import DeviceReport
 from passport.placement.fit import misfit, no_fit_message
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 log = logging.getLogger("passport")
 _DESCRIBE_S = 20
@@ -48,7 +50,7 @@ def bench(
     store: StorePath = None,
     address: str | None = None,
     **named: Any,
-) -> pa.Table:
+) -> "pa.Table":
     """Time `fn(*args, **named)` on every device that suits it, and store the results. The fastest is first.
 
     kwargs: keyword arguments for `fn` whose names are taken by these options.
@@ -63,17 +65,19 @@ def bench(
         fn, args, {**named, **(kwargs or {})}, devices, nodes, by, prices, timeout, tolerance
     )
     connect(address)
-    return run_bench(request, runtime_env, store)
+    return run_bench(request, runtime_env, store).to_arrow()
 
 
-def run_bench(request: Request, runtime_env: Mapping[str, Any] | None, store: StorePath) -> pa.Table:
+def run_bench(request: Request, runtime_env: Mapping[str, Any] | None, store: StorePath) -> BenchTable:
     options = Environment(runtime_env).options
-    with head(store) as registry:
-        registry.send("warm_up")
+    alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
+    # A CPU's timer can describe its node, which saves a process. But it sees no GPU, and a runtime
+    # environment may take minutes to build.
+    plain = [id_ for id_, node in alive.items() if not (options or node["Resources"].get("GPU"))]
+    with head(store) as registry, _cpu_timers(plain) as timers:
         subject = subject_of(request.task, request.args, request.kwargs)
-        plan = Plan(request, subject, options, own_node(), threading.Event())
-        trials = _trials(registry, subject.work._replace(devices=request.kinds), request.nodes)
-        rows = _measure(plan, trials)
+        plan = Plan(request, subject, options, own_node(), threading.Event(), timers)
+        rows = _measure(plan, trials := _trials(registry, plan, alive))
         try:
             rows = _store_and_confirm(registry, plan, trials, rows)
         except PassportError as error:
@@ -81,15 +85,29 @@ def run_bench(request: Request, runtime_env: Mapping[str, Any] | None, store: St
     return bench_table(rows, request.by, request.prices)
 
 
-def _trials(registry: Remote, work: Work, names: list[str]) -> list[Trial]:
+@contextmanager
+def _cpu_timers(node_ids: list[str]) -> Iterator[dict[str, Remote]]:
+    """Those that are still in the dict at the end are killed."""
+    timers: dict[str, Remote] = {}
+    try:
+        timers.update((id_, start_cpu_timer(id_)) for id_ in node_ids)
+        yield timers
+    finally:
+        for timer in timers.values():
+            timer.kill()
+
+
+def _trials(registry: Remote, plan: Plan, alive: dict[str, dict[str, Any]]) -> list[Trial]:
     """One for each device of a kind that is asked for. Those that are to run are `ok`."""
-    alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
-    answers, errors = ask_nodes("describe", {id_: (node,) for id_, node in alive.items()}, _DESCRIBE_S)
+    work, names = plan.subject.work._replace(devices=plan.request.kinds), plan.request.nodes
+    devices = registry.send("read", "named_records", ["profile_devices"])
+    questions = {id_: (node,) for id_, node in alive.items()}
+    answers, errors = ask_nodes("describe", questions, _DESCRIBE_S, plan.started)
     nodes = name_apart(node for node, _ in answers.values())
     chosen = select_nodes(nodes, names)
     for id_, error in errors.items() if not names else ():
         log.warning("%s (Ray node %.8s) is left out: %s", alive[id_]["NodeManagerHostname"], id_, error)
-    stored, trials, reasons = load_profiles(registry), [], {}
+    stored, trials, reasons = profiles_of(fetch(devices)), [], {}
     if work.forced not in (None, "cpu", "gpu"):
         everyone = (profile for node in nodes for profile in live_profiles(node, stored))
         work = work._replace(forced=find_device(str(work.forced), everyone).device_id)

@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     actor_options: dict[str, Any]
     home: str | None  # the caller's node
     stop: threading.Event
+    started: dict[str, Remote]  # CPU timers that are not yet in use, by their node's id
 
 
 @dataclass(eq=False)
@@ -48,6 +49,10 @@ class Trial:
     answer: Answer | None = None
     result: Any = None  # an ObjectRef
     runs_per_s: float | None = None
+
+
+def start_cpu_timer(node_id: str, **options: Any) -> Remote:
+    return Remote(Timer, where=node_id, environment=CPU_ENVIRONMENT, **options)
 
 
 class NodeBench:
@@ -111,16 +116,18 @@ class NodeBench:
         return is_granted(reservation, 0.05)
 
     def _start_on_cpu(self) -> Remote:
-        return self._start(where=self._node.ray_node_id, environment=CPU_ENVIRONMENT)
+        plan, id_ = self._plan, self._node.ray_node_id
+        started = plan.started.pop(id_, None)
+        return self._own(started or start_cpu_timer(id_, **plan.actor_options))
 
     def _start_on_gpu(self, reservation: PlacementGroup) -> Remote:
         node = self._node
         ids = {token: node.devices[index].device_id for token, index in node.gpu_tokens.items()}
         excused = [os.getpid()] * (node.ray_node_id == self._plan.home)  # it may hold an idle context
-        return self._start(ids, False, excused, copy_threads(node), where=reservation, num_gpus=1)
+        settings = ids, False, excused, copy_threads(node)
+        return self._own(Remote(Timer, *settings, where=reservation, num_gpus=1, **self._plan.actor_options))
 
-    def _start(self, *settings: Any, **options: Any) -> Remote:
-        timer = Remote(Timer, *settings, **options, **self._plan.actor_options)
+    def _own(self, timer: Remote) -> Remote:
         self._stack.callback(timer.kill)
         return timer
 

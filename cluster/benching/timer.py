@@ -15,6 +15,7 @@ from passport.cluster.benching.subject import Subject
 from passport.cluster.lanes.cpu import CpuLane
 from passport.cluster.lanes.gpu import GpuLane
 from passport.cluster.lanes.watchdog import Progress
+from passport.cluster.nodes.describe import describe_with_cupy
 from passport.cluster.tasks import messages as wire
 from passport.cluster.tasks.shipping import digest_of
 from passport.cluster.tasks.values import Packed, pack
@@ -72,6 +73,8 @@ class Timer:
         """The settings are a GPU lane's. A CPU has none."""
         self._lane = _GpuLane("", *gpu_settings) if gpu_settings else _KeepingResults("")
         self._turn = 0
+
+    describe = staticmethod(describe_with_cupy)
 
     def hello(self) -> tuple[int, str | None, str | None]:
         return self._lane.hello()

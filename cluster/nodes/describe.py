@@ -1,5 +1,6 @@
 """What a node can say of itself without touching a device."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from passport.kernels import gpus, host
@@ -8,6 +9,11 @@ from passport.model.nodes import Node
 
 def offers_devices(ray_node: dict[str, Any]) -> bool:
     return any(ray_node["Resources"].get(name) for name in ("CPU", "GPU"))
+
+
+def describe_with_cupy(ray_node: dict[str, Any]) -> tuple[Node, bool]:
+    """The node, and whether it has CuPy."""
+    return describe(ray_node), find_spec("cupy") is not None
 
 
 def describe(ray_node: dict[str, Any]) -> Node:

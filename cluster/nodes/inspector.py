@@ -3,13 +3,12 @@
 import contextlib
 import queue
 from collections.abc import Collection, Mapping
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import psutil
 import ray
 
-from passport.cluster.nodes.describe import describe
+from passport.cluster.nodes.describe import describe_with_cupy
 from passport.cluster.runtime.ray_internals import reveal_gpus
 from passport.cluster.runtime.remote import Remote, fetch_all
 from passport.cluster.tasks.outlines import likeness
@@ -17,7 +16,6 @@ from passport.cluster.tasks.values import Packed
 from passport.kernels import gpus, software
 from passport.kernels.driver import DriverHangError
 from passport.model.errors import PassportError
-from passport.model.nodes import Node
 
 Strangers = dict[str, bool | DriverHangError]  # by GPU
 
@@ -40,9 +38,7 @@ class Inspector:
         """Waits until there is a message."""
         return [self._messages.get(), *(self._messages.get() for _ in range(self._messages.qsize()))]
 
-    def describe(self, ray_node: dict[str, Any]) -> tuple[Node, bool]:
-        """The node, and whether it has CuPy."""
-        return describe(ray_node), find_spec("cupy") is not None
+    describe = staticmethod(describe_with_cupy)
 
     def inspect(self) -> software.Setup:
         return software.inspect()
@@ -81,14 +77,13 @@ class Inspector:
 
 
 def ask_nodes(
-    method: str, arguments: Mapping[str, tuple[Any, ...]], timeout_s: float
+    method: str, arguments: Mapping[str, tuple[Any, ...]], timeout_s: float, actors: Mapping[str, Remote] = {}
 ) -> tuple[dict[str, Any], dict[str, PassportError]]:
-    """One question to each node, by its id, through an inspector that lives for just that."""
-    inspectors = {id_: Remote(Inspector, where=id_) for id_ in arguments}
+    """One question to each node, by its id, through its one of `actors`, or a short-lived inspector."""
+    inspectors = {id_: Remote(Inspector, where=id_) for id_ in arguments if id_ not in actors}
     try:
-        return fetch_all(
-            {id_: inspector.send(method, *arguments[id_]) for id_, inspector in inspectors.items()}, timeout_s
-        )
+        asked = {**actors, **inspectors}
+        return fetch_all({id_: asked[id_].send(method, *own) for id_, own in arguments.items()}, timeout_s)
     finally:
         for inspector in inspectors.values():
             inspector.kill()

@@ -80,13 +80,12 @@ def bench(
         connect(address, quiet=True)
         end_as_on_ctrl_c()
         note(f"Timing {target} ...")
-        table = run_bench(request, {"working_dir": working_dir} if working_dir else None, store)
+        names, rows = run_bench(request, {"working_dir": working_dir} if working_dir else None, store)
         has_gpus = any(each["Resources"].get("GPU") for each in live_nodes().values())
-    rows = table.to_pylist()
     if format == Format.table:
         _print_for_people(rows)
     else:
-        print_rows(table.column_names, [list(row.values()) for row in rows], format)
+        print_rows(names, [list(row.values()) for row in rows], format)
     if has_gpus and not device and request.task is not function and "gpu" not in request.kinds:
         note(
             "GPUs were left out. With `--device cpu --device gpu`, NumPy arguments reach them as CuPy arrays."

@@ -108,11 +108,25 @@ class Profile:
         return Latency(seconds, "doubtful" if gemm and gemm.basis == "doubtful" else "roofline")
 
 
-def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dict[str, Profile]:
-    """From the store's queries `profile_devices` and `profile_points`.
+def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table | None" = None) -> dict[str, Profile]:
+    """From the store's queries `profile_devices` and `profile_points`. Without points they have no curves."""
+    load = (lambda device_id, kernel_class: {}) if points is None else _curve_loader(points)
+    profiles: dict[str, Profile] = {}
+    alike: dict[tuple[str, str | None], list[Profile]] = {}
+    for row in devices:
+        facts = {name: value for name, value in row.items() if value is not None}
+        facts["wrong_classes"] = frozenset(facts.get("wrong_classes", ()))
+        lenders = alike.setdefault((row["device_model"], row["driver_version"]), [])
+        profiles[row["device_id"]] = profile = Profile(
+            **facts, load_curves=partial(load, row["device_id"]), lenders=lenders
+        )
+        if profile.state in ("healthy", "slowed"):
+            lenders.append(profile)
+    return profiles
 
-    Curves are built when first asked for: a large fleet has a hundred thousand.
-    """
+
+def _curve_loader(points: "pa.Table") -> Callable[[str, str], Curves]:
+    """Curves are built when first asked for: a large fleet has a hundred thousand."""
     columns = {name: points[name].to_numpy() for name in ("threads", "size", "latency_s", "doubtful")}
     names = {}
     for name in ("device_id", "kernel_class", "dtype"):
@@ -121,9 +135,10 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
     edges = np.searchsorted(columns["device_id"], np.arange(len(names["device_id"]) + 1)).tolist()
     spans = {device_id: slice(edges[i], edges[i + 1]) for i, device_id in enumerate(names["device_id"])}
 
-    def load(span: slice, kernel_class: str) -> Curves:
+    def load(device_id: str, kernel_class: str) -> Curves:
         if kernel_class not in names["kernel_class"]:
             return {}
+        span = spans.get(device_id, slice(0, 0))
         rows = span.start + np.flatnonzero(
             columns["kernel_class"][span] == names["kernel_class"].index(kernel_class)
         )
@@ -139,16 +154,4 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table") -> dic
         exponent = CLASSES[kernel_class].exponent
         return {key: Curve(group, exponent, doubtful[key]) for key, group in grouped.items()}
 
-    profiles: dict[str, Profile] = {}
-    alike: dict[tuple[str, str | None], list[Profile]] = {}
-    for row in devices:
-        facts = {name: value for name, value in row.items() if value is not None}
-        facts["wrong_classes"] = frozenset(facts.get("wrong_classes", ()))
-        lenders = alike.setdefault((row["device_model"], row["driver_version"]), [])
-        span = spans.get(row["device_id"], slice(0, 0))
-        profiles[row["device_id"]] = profile = Profile(
-            **facts, load_curves=partial(load, span), lenders=lenders
-        )
-        if profile.state in ("healthy", "slowed"):
-            lenders.append(profile)
-    return profiles
+    return load

@@ -5,40 +5,50 @@ import math
 import statistics
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Any
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passport.model.nodes import SUFFIX_MARK
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Row = dict[str, Any]
 GROUPINGS = ("device", "instance_type")
 _NUMBERS = ("latency_s", "round_trip_s", "spread_s", "runs_per_s", "dollars_per_hour", "runs_per_dollar")
-_SCHEMA = pa.schema(
-    [
-        ("rank", pa.int64()),
-        *(
-            (name, pa.string())
-            for name in ("node", "instance_type", "device_id", "device_kind", "device_model")
-        ),
-        *((name, pa.float64()) for name in (*_NUMBERS, "slowdown")),
-        ("samples", pa.int64()),
-        ("shared", pa.bool_()),
-        ("status", pa.string()),
-        ("reason", pa.string()),
-    ]
-)
+_COLUMNS = {  # and their Arrow types
+    "rank": "int64",
+    **dict.fromkeys(("node", "instance_type"), "string"),
+    "devices": "int64",  # only by instance type
+    **dict.fromkeys(("device_id", "device_kind", "device_model"), "string"),
+    **dict.fromkeys((*_NUMBERS, "slowdown"), "float64"),
+    "samples": "int64",
+    "shared": "bool",
+    **dict.fromkeys(("status", "reason"), "string"),
+}
 
 
-def bench_table(rows: list[Row], by: str, prices: Mapping[str, float] | None) -> pa.Table:
+class BenchTable(NamedTuple):
+    """Plain rows, since the command has no use for Arrow, which is slow to load."""
+
+    names: list[str]
+    rows: list[Row]
+
+    def to_arrow(self) -> "pa.Table":
+        import pyarrow as pa
+
+        schema = pa.schema([(name, pa.type_for_alias(_COLUMNS[name])) for name in self.names])
+        return pa.Table.from_pylist(self.rows, schema)
+
+
+def bench_table(rows: list[Row], by: str, prices: Mapping[str, float] | None) -> BenchTable:
     """`rows` are those of `benches`, with `alike_devices`: how many of its kind the device's node has."""
-    rows = [dict.fromkeys(_SCHEMA.names) | row for row in rows]
+    rows = [dict.fromkeys(_COLUMNS) | row for row in rows]
     if prices:
         _price(rows, prices)
-    schema = _SCHEMA
-    if by == "instance_type":
-        rows, schema = _by_type(_ranked(rows)), schema.insert(3, pa.field("devices", pa.int64()))
-    return pa.Table.from_pylist(_ranked(rows), schema)
+    if is_grouped := by == "instance_type":
+        rows = _by_type(_ranked(rows))
+    names = [name for name in _COLUMNS if is_grouped or name != "devices"]
+    return BenchTable(names, [{name: row[name] for name in names} for row in _ranked(rows)])
 
 
 def _price(rows: list[Row], prices: Mapping[str, float]) -> None:

@@ -49,6 +49,20 @@ def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
 
 
 @pytest.mark.slow
+def test_a_bench_times_each_gpu_and_the_cpus_of_nodes_with_and_without_one(store, tmp_path):
+    @passport.task(devices=("cpu", "gpu"), arrays="numpy")
+    def mark():
+        (tmp_path / f"{os.environ['PASSPORT_NODE_NAME']}:{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
+
+    with Cluster() as cluster:
+        cluster.add("plain")
+        cluster.add("box", gpus=2, env=STAND_IN)
+        cluster.connect()
+        assert passport.bench(mark, store=store)["status"].to_pylist() == ["ok"] * 4
+    assert {path.name for path in tmp_path.glob("*:*")} == {"plain:", "box:", "box:0", "box:1"}
+
+
+@pytest.mark.slow
 def test_a_task_that_runs_out_of_memory_is_tried_once_with_the_gpu_to_itself(store, tmp_path):
     @passport.task(devices="gpu", arrays="numpy")
     def greedy(name, failures):

@@ -11,6 +11,7 @@ import pytest
 import ray
 
 import passport
+from passport.cluster.nodes.head import head
 from tests.clusters import eventually
 from tests.passports import column
 
@@ -113,3 +114,24 @@ def test_a_slowdown_is_confirmed_at_once_even_with_no_sweep(unlike, store, tmp_p
         (row,) = passport.bench(nap, nodes="new", store=store).to_pylist()
     assert row["slowdown"] > 2 and len(store.sql("FROM benches")) == 3
     assert store.rows("SELECT node, kind FROM drift WHERE active")[1] == [("new", "bench")]
+
+
+def live_timers():
+    actors = ray._private.state.actors().values()
+    return [a for a in actors if a["ActorClassName"] == "PassportTimer" and a["State"] != "DEAD"]
+
+
+def test_no_timer_outlives_a_bench_that_did_not_use_it(unlike, store):
+    with pytest.raises(
+        passport.PassportError, match="nowhere"
+    ) as kept:  # its frames hold the actors' handles
+        passport.bench(abs, 1, nodes="nowhere", store=store)
+    eventually(lambda: not live_timers(), 10)
+    del kept
+
+
+def test_the_head_writes_and_reads_without_loading_pandas(unlike, store):
+    with head(store) as registry:
+        registry.ask("warm_up")
+        assert registry.ask("read", "sql", ["SELECT ? AS n", [1]]).to_pylist() == [{"n": 1}]
+        assert not registry.ask("read", "given_to", [lambda store: "pandas" in sys.modules])

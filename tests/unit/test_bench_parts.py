@@ -115,7 +115,7 @@ def test_the_table_by_instance_type_with_prices():
 
     rows = [row("a", "small", 2), row("b", "small", 4), row("c", "Big", 1, alike=8), row("d", None, 1.01)]
     rows.append(row("e", "small", None, "failed"))
-    table = bench_table(rows, "instance_type", load_prices({"small": 1, "big": 32}))
+    table = bench_table(rows, "instance_type", load_prices({"small": 1, "big": 32})).to_arrow()
     names = "rank", "node", "devices", "round_trip_s", "runs_per_dollar"
     assert [tuple(each.values()) for each in table.select(names).to_pylist()] == [
         (1, "c", 1, 1, 900),
