@@ -1,5 +1,7 @@
 """The cost model, fed from a store."""
 
+import numpy as np
+
 from passport.cost import MatmulModel, Profile, profiles_of
 from passport.cost.profile import Latency
 from passport.model.classes import CLASSES, KernelClass, add_class, class_key, find_class, find_dtype
@@ -50,7 +52,7 @@ def matmul_models(store: Store, device_ids: list[str], dtype: str) -> dict[str, 
     if not device_ids:
         return {}
     timings = store.named("tiled_timings", [device_ids, dtype])
-    owners = timings["device_id"].to_numpy()
+    owners = np.array(timings["device_id"].to_pylist(), object)
     return {id_: MatmulModel.fit(timings.filter(owners == id_)) for id_ in set(owners)}
 
 

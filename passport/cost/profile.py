@@ -110,7 +110,7 @@ class Profile:
 
 def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table | None" = None) -> dict[str, Profile]:
     """From the store's queries `profile_devices` and `profile_points`. Without points they have no curves."""
-    load = (lambda device_id, kernel_class: {}) if points is None else _curve_loader(points)
+    load = _curve_loader(points) if points else lambda device_id, kernel_class: {}
     profiles: dict[str, Profile] = {}
     alike: dict[tuple[str, str | None], list[Profile]] = {}
     for row in devices:
@@ -127,11 +127,13 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table | None" 
 
 def _curve_loader(points: "pa.Table") -> Callable[[str, str], Curves]:
     """Curves are built when first asked for: a large fleet has a hundred thousand."""
-    columns = {name: points[name].to_numpy() for name in ("threads", "size", "latency_s", "doubtful")}
+    # Not `to_numpy`, which imports pandas: that would delay a Fleet's start by half a second.
+    kinds = {"threads": "int64", "size": "int64", "latency_s": "float64", "doubtful": "int8"}
+    columns = {name: np.from_dlpack(points[name].combine_chunks().cast(kind)) for name, kind in kinds.items()}
     names = {}
     for name in ("device_id", "kernel_class", "dtype"):
         encoded = points[name].combine_chunks().dictionary_encode()
-        columns[name], names[name] = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+        columns[name], names[name] = np.from_dlpack(encoded.indices), encoded.dictionary.to_pylist()
     edges = np.searchsorted(columns["device_id"], np.arange(len(names["device_id"]) + 1)).tolist()
     spans = {device_id: slice(edges[i], edges[i + 1]) for i, device_id in enumerate(names["device_id"])}
 

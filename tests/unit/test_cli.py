@@ -146,6 +146,18 @@ def test_reading_loads_nothing_heavy(filled):
     assert "duckdb" in loaded and not {"ray", "numba", "cupy"} & set(loaded)
 
 
+def test_profiles_are_read_without_loading_pandas(filled):
+    script = """
+import sys, passport
+from passport.cost import profiles_of
+profiles = profiles_of(*passport.Store().profile_tables()).values()
+print({profile.latency("fft", "float32", 2**20).basis for profile in profiles})
+print("pandas" in sys.modules)
+"""
+    bases, is_loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert (bases, is_loaded) == ("{'fitted'}", "False")
+
+
 def test_explain(cli, filled):
     rows = cli.json("explain", "fft", "--size", "4Mi")
     assert [(r["node"], r["chosen"], r["basis"]) for r in rows] == [
