@@ -104,9 +104,9 @@ def _trials(registry: Remote, plan: Plan, alive: dict[str, dict[str, Any]]) -> l
     questions = {id_: (node,) for id_, node in alive.items()}
     answers, errors = ask_nodes("describe", questions, _DESCRIBE_S, plan.started)
     nodes = name_apart(node for node, _ in answers.values())
-    chosen = select_nodes(nodes, names)
-    for id_, error in errors.items() if not names else ():
+    for id_, error in errors.items():  # its name is not known, so it may be one of `names`
         log.warning("%s (Ray node %.8s) is left out: %s", alive[id_]["NodeManagerHostname"], id_, error)
+    chosen = select_nodes(nodes, names)
     stored, trials, reasons = profiles_of(fetch(devices)), [], {}
     if work.forced not in (None, "cpu", "gpu"):
         everyone = (profile for node in nodes for profile in live_profiles(node, stored))

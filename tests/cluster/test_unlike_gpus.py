@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import time
 
 import psutil
@@ -49,7 +50,9 @@ def test_a_task_gets_the_very_gpu_that_was_chosen(store, environment):
 
 
 @pytest.mark.slow
-def test_a_bench_times_each_gpu_and_the_cpus_of_nodes_with_and_without_one(store, tmp_path):
+def test_a_bench_times_each_gpu_and_the_cpus_of_nodes_with_and_without_one(
+    store, tmp_path, monkeypatch, caplog
+):
     @passport.task(devices=("cpu", "gpu"), arrays="numpy")
     def mark():
         (tmp_path / f"{os.environ['PASSPORT_NODE_NAME']}:{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
@@ -59,6 +62,11 @@ def test_a_bench_times_each_gpu_and_the_cpus_of_nodes_with_and_without_one(store
         cluster.add("box", gpus=2, env=STAND_IN)
         cluster.connect()
         assert passport.bench(mark, store=store)["status"].to_pylist() == ["ok"] * 4
+        cluster.nodes["box"].signal(signal.SIGSTOP)
+        monkeypatch.setattr("passport.cluster.benching.bench._DESCRIBE_S", 1)
+        with pytest.raises(passport.PassportError):
+            passport.bench(mark, nodes="box", store=store)
+        assert "is left out: no answer" in caplog.text
     assert {path.name for path in tmp_path.glob("*:*")} == {"plain:", "box:", "box:0", "box:1"}
 
 
