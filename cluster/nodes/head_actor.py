@@ -9,7 +9,7 @@ from passport.registry.service import StoreService
 
 
 class _WithoutPandas(MetaPathFinder):
-    """Where pandas is installed, pyarrow imports it for nothing. That takes half a second."""
+    """Where pandas is installed, pyarrow imports it for nothing. That takes a third of a second."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         if name == "pandas":

@@ -127,7 +127,7 @@ def profiles_of(devices: Sequence[Mapping[str, Any]], points: "pa.Table | None" 
 
 def _curve_loader(points: "pa.Table") -> Callable[[str, str], Curves]:
     """Curves are built when first asked for: a large fleet has a hundred thousand."""
-    # Not `to_numpy`, which imports pandas: that would delay a Fleet's start by half a second.
+    # Not `to_numpy`, which imports pandas: that takes a third of a second.
     kinds = {"threads": "int64", "size": "int64", "latency_s": "float64", "doubtful": "int8"}
     columns = {name: np.from_dlpack(points[name].combine_chunks().cast(kind)) for name, kind in kinds.items()}
     names = {}

@@ -27,7 +27,7 @@ class StoreService:
         self._registry.store.folder.tidy()
 
     def warm_up(self) -> None:
-        """For a caller that has to wait anyway: a process's first write loads libraries for half a second."""
+        """For a caller that has to wait anyway: a process's first write loads libraries and schemas."""
         for table in ("sweeps", "passports", "measurements"):
             encode.table_of(table, [])
 
