@@ -79,7 +79,7 @@ class Inspector:
 def ask_nodes(
     method: str, arguments: Mapping[str, tuple[Any, ...]], timeout_s: float, actors: Mapping[str, Remote] = {}
 ) -> tuple[dict[str, Any], dict[str, PassportError]]:
-    """One question to each node, by its id, through its one of `actors`, or a short-lived inspector."""
+    """One question to each node, by its id, through a short-lived inspector unless `actors` has one."""
     inspectors = {id_: Remote(Inspector, where=id_) for id_ in arguments if id_ not in actors}
     try:
         asked = {**actors, **inspectors}
