@@ -73,11 +73,12 @@ def run_bench(request: Request, runtime_env: Mapping[str, Any] | None, store: St
     alive = {id_: node for id_, node in live_nodes().items() if offers_devices(node)}
     # A CPU's timer can describe its node, which saves a process. But it sees no GPU, and a runtime
     # environment may take minutes to build.
-    plain = [id_ for id_, node in alive.items() if not (options or node["Resources"].get("GPU"))]
-    with head(store) as registry, _cpu_timers(plain) as timers:
+    early = [id_ for id_, node in alive.items() if not (options or node["Resources"].get("GPU"))]
+    with head(store) as registry, _cpu_timers(early) as timers:
         subject = subject_of(request.task, request.args, request.kwargs)
         plan = Plan(request, subject, options, own_node(), threading.Event(), timers)
-        rows = _measure(plan, trials := _trials(registry, plan, alive))
+        trials = _trials(registry, plan, alive)
+        rows = _measure(plan, trials)
         try:
             rows = _store_and_confirm(registry, plan, trials, rows)
         except PassportError as error:

@@ -122,9 +122,8 @@ def live_timers():
 
 
 def test_no_timer_outlives_a_bench_that_did_not_use_it(unlike, store):
-    with pytest.raises(
-        passport.PassportError, match="nowhere"
-    ) as kept:  # its frames hold the actors' handles
+    # While the error is kept, its frames hold the actors' handles, so Ray does not end the actors itself.
+    with pytest.raises(passport.PassportError, match="nowhere") as kept:
         passport.bench(abs, 1, nodes="nowhere", store=store)
     eventually(lambda: not live_timers(), 10)
     del kept
